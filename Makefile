@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/scripts/bin:$(PATH)
+
+.PHONY: demo test lint drift export edit outputs readme setup
+
+demo: .venv/.demo
+	@$(BIN)/nbtrain demo
+
+# One thread a process: the tests are many and small.
+test: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --config-file settings.ini
+	$(BIN)/lint-imports
+
+drift: .venv/.dev
+	$(BIN)/python scripts/drift.py
+
+export: .venv/.dev
+	$(BIN)/nbdev-clean && $(BIN)/nbdev-export
+
+edit: .venv/.dev
+	$(BIN)/python scripts/edit.py $(NB)
+
+outputs: .venv/.dev
+	$(BIN)/nbdev-test --save $(NB) && $(BIN)/nbdev-clean
+
+readme: .venv/.dev
+	$(BIN)/nbdev-readme
+
+setup: .venv/.dev
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing nbtrain[$*] into .venv"
+	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	@touch $@

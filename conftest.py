@@ -1,0 +1,51 @@
+"""Collects each notebook as a test, so that one pytest runs the inline tests and `tests/`."""
+
+import configparser
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+SETTINGS = configparser.ConfigParser()
+SETTINGS.read(Path(__file__).with_name("settings.ini"))
+TIME_LIMIT = SETTINGS.getint("notebook_tests", "time_limit")
+FLAGS = SETTINGS.get("notebook_tests", "flags").split()
+AVAILABLE = {"cuda": torch.cuda.is_available}
+
+
+def pytest_collect_file(file_path, parent):
+    if file_path.suffix == ".ipynb":
+        return Notebook.from_parent(parent, path=file_path)
+
+
+class Notebook(pytest.File):
+    def collect(self):
+        yield Cells.from_parent(self, name="cells", flag="")
+        cells = json.loads(self.path.read_text(encoding="utf8"))["cells"]
+        sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+        # nbdev passes over flagged cells without a word, so they get an item of their own.
+        for flag in FLAGS:
+            if count := sum(bool(re.search(rf"^#\s*\|\s*{flag}\b", source, re.M)) for source in sources):
+                item = Cells.from_parent(self, name=flag, flag=flag)
+                if not AVAILABLE[flag]():
+                    item.add_marker(pytest.mark.skip(reason=f"{count} cell(s) of {self.path.name} need {flag}"))
+                yield item
+
+
+class Cells(pytest.Item):
+    def __init__(self, *, flag, **kwargs):
+        super().__init__(**kwargs)
+        self.flag = flag
+
+    def runtest(self):
+        command = [Path(sys.executable).with_name("nbdev-test"), self.path, "--flags", self.flag]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT)
+        if done.returncode or "Success." not in done.stdout:
+            pytest.fail(done.stdout + done.stderr, pytrace=False)
+
+    def reportinfo(self):
+        return self.path, 0, f"{self.path.name}::{self.name}"
