@@ -3,17 +3,17 @@
 import configparser
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from forking import Child, run_notebook
 
 SETTINGS = configparser.ConfigParser()
 SETTINGS.read(Path(__file__).with_name("settings.ini"))
 TIME_LIMIT = SETTINGS.getint("notebook_tests", "time_limit")
 FLAGS = SETTINGS.get("notebook_tests", "flags").split()
+ENVIRONMENT = {"NBTRAIN_SMALL": "1", "HF_HUB_OFFLINE": "1"}  # tutorials run at their small size, with no network
 AVAILABLE = {"cuda": torch.cuda.is_available}
 
 
@@ -42,10 +42,9 @@ class Cells(pytest.Item):
         self.flag = flag
 
     def runtest(self):
-        command = [Path(sys.executable).with_name("nbdev-test"), self.path, "--flags", self.flag]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIME_LIMIT)
-        if done.returncode or "Success." not in done.stdout:
-            pytest.fail(done.stdout + done.stderr, pytrace=False)
+        child = Child(run_notebook, self.path, [flag for flag in FLAGS if flag != self.flag], environment=ENVIRONMENT)
+        if child.wait(TIME_LIMIT):
+            pytest.fail(child.output, pytrace=False)
 
     def reportinfo(self):
         return self.path, 0, f"{self.path.name}::{self.name}"

@@ -701,6 +701,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'nbtrain.fitting.Fitter.resume': ('fitting.html#fitter.resume', 'nbtrain/fitting.py'),
                                  'nbtrain.fitting.Fitter.start': ('fitting.html#fitter.start', 'nbtrain/fitting.py'),
                                  'nbtrain.fitting._keepers': ('fitting.html#_keepers', 'nbtrain/fitting.py'),
+                                 'nbtrain.fitting._stored_report': ('fitting.html#_stored_report', 'nbtrain/fitting.py'),
                                  'nbtrain.fitting.load_callbacks': ('fitting.html#load_callbacks', 'nbtrain/fitting.py'),
                                  'nbtrain.fitting.tentatively': ('fitting.html#tentatively', 'nbtrain/fitting.py')},
             'nbtrain.guard': { 'nbtrain.guard.Buffers': ('guard.html#buffers', 'nbtrain/guard.py'),

@@ -8,7 +8,7 @@ from __future__ import annotations
 import signal
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -60,6 +60,12 @@ def load_callbacks(hooks: Dispatcher, checkpoint: Mapping[str, Any]) -> None:
             )
         except EventError as error:
             warnings.warn(f"A callback keeps the state that it has: {error.message}", stacklevel=1)
+
+
+def _stored_report(state: State) -> Any:
+    with suppress(CheckpointError):  # the record is about to be written afresh
+        return state.dir and load_run(state.dir).preflight
+    return None
 
 
 def _keepers(loop: Loop) -> list[Checkpoints]:
@@ -115,7 +121,8 @@ class Fitter:
             self.state = loop.state
             checkpoint = meet(loop, folder, job.number) if folder and self.resumes else None
             has_ended = checkpoint is not None and checkpoint["fit"]["status"] in ("finished", "stopped")
-            loop.report = None if has_ended else self.gate.admit(loop.state)
+            # A stored fit has passed already, and checking it again would load samples that it is to skip.
+            loop.report = self.gate.admit(loop.state) if checkpoint is None else _stored_report(loop.state)
             if folder and checkpoint is None:
                 for number in reversed(stored_fits(folder)) if self.overwrites else [job.number]:
                     clear(fit_folder(folder, number))
@@ -161,6 +168,9 @@ class Fitter:
         run = Run(state.name, state.status, state.reason, state.history, loop.settings, state.events, parent=parent)
         run.monitor, run.preflight = self.setup.monitor if state.validates else None, loop.report
         run.dir, run.id = state.dir, loop.id
+        earlier = parent
+        while earlier is not None:
+            state.parents, earlier = [earlier, *state.parents], earlier.parent
         if state.dir:
             keepers[0].shelf = Shelf(state.dir)
             is_beside = parent is not None and parent.dir is not None and parent.dir.parent == state.dir.parent
@@ -214,7 +224,6 @@ class Fitter:
         self._close(loop, run)
         if stored_status(loop.state.dir) != run.status:  # killed between the last checkpoint and the record
             loop.hooks.callbacks["Recorder"].on_train_end(loop.state)
-        run.preflight = load_run(loop.state.dir).preflight
         self._keep(run, job)
         display = Dispatcher([make_display(self.setup.progress)])
         display.fire("on_train_begin", loop.state)

@@ -19,6 +19,7 @@ from .history import History
 if TYPE_CHECKING:
     from nbtrain.learner import Learner
     from nbtrain.loop import Loop
+    from nbtrain.run import Run
 
 # %% auto #0
 __all__ = ['State', 'direction']
@@ -35,6 +36,7 @@ class State:
     name: str = ""  # of the run
     dir: Path | None = None  # this fit's own folder
     rank: int = 0
+    parents: list[Run] = field(default_factory=list)  # the runs that this one continues, oldest first
 
     step: int = 0  # steps done
     epoch: int = 0  # the current epoch, from 1
