@@ -9,16 +9,23 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .checkpoint.folder import fit_folder, is_live, stored_fits
 from .checkpoint.record import read_facts, read_record
 from .checkpoint.retention import Best
 from .checkpoint.shelf import Shelf
 from .checkpoint.store import Checkpoint
+from .display.kernel import publish, was_shown
+from .display.page import weights
+from .display.pictures import overview, result_bundle
+from .display.story import story_of_run
 from .display.summary import ending, summarise
-from .errors import CheckpointError, counted, require
+from .errors import CheckpointError, counted, positive, require
 from .history import History, ranked
+
+if TYPE_CHECKING:
+    from nbtrain.display.plots import Plot
 
 # %% auto #0
 __all__ = ['Run', 'find_checkpoints', 'load_run']
@@ -63,6 +70,26 @@ class Run:
         series = {key: each for key, each in self.history.items() if key.startswith("step/")}
         columns = {key: pandas.Series(list(each), index=list(each.steps)) for key, each in series.items()}
         return pandas.DataFrame(columns).rename_axis("step").reset_index()
+
+    def plot(
+        self,
+        *keys: str,  # charts such as "loss", "acc" and "lr", or keys of the history; by default all charts
+        last: int | None = None,  # show only so many steps
+        file: str | os.PathLike[str] | None = None,  # also save it, as .png, .svg or .pdf
+    ) -> Plot:
+        "The curves, after those of the runs that this one continued from, as a matplotlib figure."
+        return overview(story_of_run(self), keys, None if last is None else positive("last", last)).save(file)
+
+    def _bundle(self) -> dict[str, Any]:
+        story = story_of_run(self)
+        return result_bundle(story, "" if self.status == "running" else weights(story, "The fit left the model with"))
+
+    def _repr_html_(self) -> str:
+        return self._bundle()["text/html"]
+
+    def _ipython_display_(self) -> None:
+        if not was_shown(self.id):  # as a cell's last expression, `fit()` has just shown it
+            publish(self._bundle())
 
     def __repr__(self) -> str:
         return f"<Run {ending(self.name, self.status, self.reason, self.history)}>"

@@ -12,7 +12,7 @@ from ..errors import counted
 from ..history import History, ranked
 
 # %% auto #0
-__all__ = ['duration', 'is_measure', 'point_line', 'ending', 'event_lines', 'summarise']
+__all__ = ['duration', 'is_measure', 'point_line', 'work_done', 'ending', 'event_lines', 'aligned', 'summarise']
 
 # %% ../../nbs/display/summary.ipynb #8823bcbf
 def duration(seconds: float) -> str:
@@ -39,13 +39,18 @@ def _extreme(points: Sequence[Mapping[str, float]], key: str, mode: str) -> str:
     return f"{points[order[0]][key]:.4g} (epoch {points[order[0]]['epoch']})" if order else "-"
 
 
-def ending(name: str, status: str, reason: str | None, history: History) -> str:
-    "How a fit ended, and how long it took."
+def work_done(history: History) -> str:
+    "A fit's steps, and how long they took."
     steps = {series.steps[index] for key, series in history.items() if key.startswith("step/") for index in (0, -1)}
     work = counted(max(steps) - min(steps) + 1 if steps else 0, "step")
     time = f", {duration(history['time/seconds'][-1])}" if "time/seconds" in history else ""
+    return work + time
+
+
+def ending(name: str, status: str, reason: str | None, history: History) -> str:
+    "How a fit ended, and how long it took."
     why = f": {reason.splitlines()[0]}" if reason else ""
-    return f"{name} {status}{why} ({work}{time})"
+    return f"{name} {status}{why} ({work_done(history)})"
 
 
 def event_lines(events: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -60,12 +65,17 @@ def event_lines(events: Sequence[Mapping[str, Any]]) -> list[str]:
     ]
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    "The lines of a table."
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def summarise(name: str, status: str, reason: str | None, history: History, events: Sequence[Any] = ()) -> str:
     "The summary of a fit."
     points, rows = history.points(), [("", "min", "max", "last")]
     for key in filter(is_measure, history):
         if having := [point for point in points if key in point]:
             rows.append((key, _extreme(having, key, "min"), _extreme(having, key, "max"), f"{having[-1][key]:.4g}"))
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows if rows[1:]]
+    table = aligned(rows) if rows[1:] else []
     return "\n".join([ending(name, status, reason, history), *table, *event_lines(events)])

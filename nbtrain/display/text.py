@@ -30,7 +30,7 @@ class Lines(Callback):
     def on_train_begin(self, state: State) -> None:
         self._points, self._events = len(state.history.get("step", ())), len(state.events)
         self._said: Counter[str] = Counter()
-        if line := opening(state):
+        for line in filter(None, [opening(state), state.loop.report and state.loop.report.line()]):
             self._say(line)
 
     def _catch_up(self, state: State) -> None:
