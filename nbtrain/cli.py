@@ -16,6 +16,7 @@ from fastcore.script import anno_parser
 
 import nbtrain.demo
 from .checkpoint.folder import fit_folder, is_live, stored_fits
+from .checkpoint.record import read_facts
 from .checkpoint.shelf import Ledger
 from .checkpoint.store import export_safetensors, load_checkpoint, natural_order, read, seal_of
 from .errors import CheckpointError, ConfigError, TrainingError, counted, suggest
@@ -64,6 +65,7 @@ def _verify_file(path: Path, seal: str | None = None) -> None:
 
 
 def _verify_record(fit: Path) -> None:
+    read_facts(fit)
     with warnings.catch_warnings(action="ignore"):
         run = load_run(fit)
     if run.status not in ("finished", "stopped"):  # its record may be ahead of its checkpoints

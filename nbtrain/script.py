@@ -167,7 +167,6 @@ def _add(parser: argparse.ArgumentParser, name: str, option: Option) -> None:
     count: dict[str, Any] = {"nargs": "+"} if option.takes_several else {}
     if option.kind is bool and not count:
         count = {"nargs": "?", "const": True}
-        parser.add_argument(_flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
     parser.add_argument(_flag(name), type=read, metavar=metavar, help=help.replace("%", "%%"), **count)
 
 
@@ -176,10 +175,12 @@ def _given(words: Iterable[str], options: Mapping[str, Option], description: str
         usage="%(prog)s [options]",
         description=description and description.replace("%(", "%%("),
         argument_default=argparse.SUPPRESS,
-        conflict_handler="resolve",
     )
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # or else -1e-3 is taken for an option
     for name, option in options.items():
         _add(parser, name, option)
+        if option.kind is bool and not option.takes_several and f"no_{name}" not in options:
+            parser.add_argument(_flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
     dashed = [re.sub(r"^--[^=\s]+", lambda flag: flag[0].replace("_", "-"), word) for word in words]
     given, unknown = one_line_errors(parser).parse_known_args(dashed)
     if unknown:
