@@ -423,6 +423,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                              'nbtrain.cli._fits': ('cli.html#_fits', 'nbtrain/cli.py'),
                              'nbtrain.cli._verify_file': ('cli.html#_verify_file', 'nbtrain/cli.py'),
                              'nbtrain.cli._verify_record': ('cli.html#_verify_record', 'nbtrain/cli.py'),
+                             'nbtrain.cli.compare': ('cli.html#compare', 'nbtrain/cli.py'),
                              'nbtrain.cli.demo': ('cli.html#demo', 'nbtrain/cli.py'),
                              'nbtrain.cli.export': ('cli.html#export', 'nbtrain/cli.py'),
                              'nbtrain.cli.main': ('cli.html#main', 'nbtrain/cli.py'),

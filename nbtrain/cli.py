@@ -19,13 +19,14 @@ from .checkpoint.folder import fit_folder, is_live, stored_fits
 from .checkpoint.record import read_facts
 from .checkpoint.shelf import Ledger
 from .checkpoint.store import export_safetensors, load_checkpoint, natural_order, read, seal_of
+from .comparison import Comparison
 from .errors import CheckpointError, ConfigError, TrainingError, counted, suggest
 from .history import ranked
 from .run import Run, load_run
 from .script import one_line_errors
 
 # %% auto #0
-__all__ = ['demo', 'show', 'verify', 'export', 'main']
+__all__ = ['demo', 'show', 'compare', 'verify', 'export', 'main']
 
 # %% ../nbs/cli.ipynb #11704935
 def demo() -> None:
@@ -52,10 +53,26 @@ def _checkpoint_lines(run: Run) -> Iterator[str]:
 
 def show(
     dir: str,  # a trainer's folder, or one fit's folder in it
+    plot: str | None = None,  # also draw the last fit's curves, in this .png, .svg or .pdf file
 ) -> None:
     "Print the summary of each fit in a folder."
     runs = [load_run(fit) for fit in _fits(_existing(dir))]
+    if plot is not None:
+        runs[-1].plot(file=plot)
     print("\n\n".join("\n".join([run.summary(), *_checkpoint_lines(run)]) for run in runs))
+
+# %% ../nbs/cli.ipynb #4ebd6228
+def compare(
+    *dirs: str,  # folders, each standing for its last fit
+    plot: str | None = None,  # also overlay their curves, in this .png, .svg or .pdf file
+) -> None:
+    "Print the best values of several runs, and the settings that differ."
+    if not dirs:
+        raise ConfigError("Give the folders to compare: nbtrain compare DIR DIR ...")
+    comparison = Comparison([load_run(_existing(each)) for each in dirs])
+    if plot is not None:
+        comparison.plot(file=plot)
+    print(comparison)
 
 # %% ../nbs/cli.ipynb #236d2e99
 def _verify_file(path: Path, seal: str | None = None) -> None:
@@ -140,7 +157,7 @@ def export(
     print(f"Wrote {target}: {counted(len(chosen['model']), 'tensor')} from {chosen.path.name}")
 
 # %% ../nbs/cli.ipynb #d7b7cef8
-_COMMANDS: dict[str, Callable[..., None]] = {each.__name__: each for each in (demo, show, verify, export)}
+_COMMANDS: dict[str, Callable[..., None]] = {each.__name__: each for each in (demo, show, compare, verify, export)}
 
 
 def _dispatch(words: Sequence[str]) -> None:
