@@ -173,7 +173,7 @@ def _dispatch(words: Sequence[str]) -> None:
     else:
         command = _COMMANDS[words[0]]
         parser = one_line_errors(anno_parser(command, prog=f"nbtrain {words[0]}", pos=["out"]))
-        given: dict[str, Any] = vars(parser.parse_args(words[1:]))
+        given: dict[str, Any] = vars(parser.parse_intermixed_args(words[1:]))
         if any([given.pop("pdb"), given.pop("xtra")]):  # fastcore's own
             parser.error("--pdb and --xtra are not options")
         command(*given.pop("dirs", ()), **given)
