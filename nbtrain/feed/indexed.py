@@ -53,7 +53,7 @@ class IndexedFeed(Feed):
         again = next(islice(lists, drawn - 1, None), None) if drawn else self.latest
         if again is None or plain_indices(self._samples(again)) != plain_indices(self._samples(self.latest)):
             warnings.warn(
-                "The sampler did not give the same order again, so this resumed epoch differs from the original. "
+                "The sampler did not give the same order again, so this resumed epoch may differ from the original. "
                 "Have it draw its whole order at the start of each epoch, from torch, NumPy or Python.",
                 stacklevel=2,
             )
