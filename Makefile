@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/scripts/bin:$(PATH)
 
-.PHONY: demo test lint drift export edit outputs readme setup
+.PHONY: demo test browser lint drift export edit outputs readme setup
 
 demo: .venv/.demo
 	@$(BIN)/nbtrain demo
@@ -10,6 +10,9 @@ demo: .venv/.demo
 # One thread a process: the tests are many and small.
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+browser: .venv/.dev .venv/.browser
+	$(BIN)/pytest tests/test_browser.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

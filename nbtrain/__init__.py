@@ -5,14 +5,18 @@
 # %% auto #0
 __all__ = ['Batches', 'Best', 'Callback', 'CheckpointError', 'Checkpoints', 'ConfigError', 'DatasetError', 'DebugCallback',
            'EarlyStopping', 'EventError', 'Every', 'Highest', 'Hook', 'Last', 'Lowest', 'NonFiniteError', 'Phase',
-           'PreflightError', 'Run', 'State', 'StepError', 'Trainer', 'TrainingError', 'accuracy', 'cosine',
-           'load_checkpoint', 'load_run', 'one_cycle']
+           'PreflightError', 'Run', 'State', 'StepError', 'Trainer', 'TrainingError', 'accuracy', 'check_inf',
+           'check_nan', 'check_tensor', 'compare', 'cosine', 'load_checkpoint', 'load_run', 'one_cycle']
 
 # %% ../nbs/package.ipynb #2dddd279
+from typing import TYPE_CHECKING, Any
+
 from .batches import Batches
 from .callback import Callback, DebugCallback
 from .callbacks import EarlyStopping, Hook
 from .checkpoint import Best, Checkpoints, Last, load_checkpoint
+from .checks import check_inf, check_nan, check_tensor
+from .comparison import compare
 from .conditions import Every, Highest, Lowest
 from nbtrain.errors import (
     CheckpointError,
@@ -30,6 +34,9 @@ from .schedules import cosine, one_cycle
 from .state import State
 from .trainer import Trainer
 from .update import Phase
+
+if TYPE_CHECKING:
+    from nbtrain.script import Option, args  # noqa: F401
 
 __version__ = "0.1.0"
 _all_ = [
@@ -57,8 +64,20 @@ _all_ = [
     Trainer,
     TrainingError,
     accuracy,
+    check_inf,
+    check_nan,
+    check_tensor,
+    compare,
     cosine,
     load_checkpoint,
     load_run,
     one_cycle,
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("args", "Option"):  # only scripts need these, so only they pay for the import
+        from nbtrain import script
+
+        return getattr(script, name)
+    raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")

@@ -25,6 +25,7 @@ from .checkpoint.record import Recorder
 from .checkpoint.retention import Best
 from .conditions import Condition, Every
 from .display import make_display
+from .display.journal import journal
 from .errors import ConfigError
 from .feed import make_feed
 from .feed.base import Feed
@@ -138,13 +139,14 @@ def _callbacks(setup: Setup, job: Job, state: State) -> list[Any]:
     if setup.dir:
         state.dir = fit_folder(setup.dir, job.number)
         callbacks.append(Recorder(state.dir, {}))
-    return [*callbacks, *[check] * bool(check.missing), make_display(setup.progress)]
+    return [*callbacks, *[check] * bool(check.missing), make_display(setup.progress), journal()]
 
 
 def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
     "The loop for `job`. Its schedules have taken hold of the optimizers' rates."
     state, feed = new_state(setup, learner), job.feed
     state.name, state.validates = job.name or f"fit-{job.number}", job.valid is not None
+    state.monitor = setup.monitor if job.valid else None
     hooks = Dispatcher(_callbacks(setup, job, state))
     if job.first_step is None:
         feed.active = feed.active and not feed.done and feed.consumed > 0  # else the epoch was the last fit's affair
@@ -159,6 +161,7 @@ def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
         own_steps = None if steps is None else max(1, (first + steps) // updater.every - first // updater.every)
         schedules[name] = Schedule(updater.optimizer, schedule, own_steps, updater.resting)
     lends_rates = any(each.scheduler is not None for each in schedules.values()) or bool([*flatten(job.callbacks)])
+    lends_rates = lends_rates or any(getattr(each, "sets_rates", False) for each in hooks.callbacks.values())
     tally = Tally(setup.metrics if setup.train_metrics else {}, learner.model, learner.device)
     stride = Stride(state, hooks, feed, tally, schedules, setup.accumulate, setup.on_nonfinite)
     valid_every = job.valid_every if job.valid and job.valid_every is not None else Every(epochs=1)

@@ -166,7 +166,7 @@ class Fitter:
         "Connect the loop to its folder, and give the run that it is about to fill."
         state, keepers = loop.state, _keepers(loop)
         run = Run(state.name, state.status, state.reason, state.history, loop.settings, state.events, parent=parent)
-        run.monitor, run.preflight = self.setup.monitor if state.validates else None, loop.report
+        run.monitor, run.preflight = state.monitor, loop.report
         run.dir, run.id = state.dir, loop.id
         earlier = parent
         while earlier is not None:
@@ -238,7 +238,8 @@ class Fitter:
             learner.updaters[name].resting = settings_of(schedule.optimizer)
         learner.streams = None if self.setup.seed is None else rng.capture(learner.generators)
         run.status, run.reason, run.events = state.status, state.reason, state.events
-        find_checkpoints(run, [keeper.shelf for keeper in keepers], keeps_best=not (state.dir and keepers[-1].policies))
+        shelves = [keeper.shelf for keeper in sorted(reversed(keepers), key=lambda keeper: keeper.has_final)]
+        find_checkpoints(run, shelves, keeps_best=not (state.dir and keepers[-1].policies))
 
     def _keep(self, run: Run, job: Job) -> None:
         self.runs[:] = [*(earlier for earlier in self.runs if earlier.id != run.id), run]

@@ -17,6 +17,7 @@ from .errors import ConfigError, choose
 from .history import History
 
 if TYPE_CHECKING:
+    from nbtrain.checkpoint.retention import Best
     from nbtrain.learner import Learner
     from nbtrain.loop import Loop
     from nbtrain.run import Run
@@ -45,6 +46,7 @@ class State:
     epoch_done: bool = False  # whether the epoch's batches are all used
     training: bool = True  # False during validation
     validates: bool = False  # whether the fit has validation data
+    monitor: Best | None = None  # what defines `run.best`, if the fit validates
     phase: str | None = None  # the current one of `Trainer(phases=...)`
     settled: bool = True  # True between steps, when a checkpoint would resume exactly
     samples_seen: int = 0  # in this fit's training

@@ -118,7 +118,7 @@ class Trainer:
         extra_state: Mapping[str, Any] | None = None,  # objects to include in each checkpoint, by name
         preflight: Any = True,  # a `Preflight`, or False for none
         on_nonfinite: str = "raise",  # or "skip" the step, or "ignore": no guard
-        progress: str | bool = "auto",  # or "bar", "text", or False for no display
+        progress: str | bool = "auto",  # or "widget", "html", "bar", "text", or False for no display
     ) -> None:
         _check_parts(model, loss, step, seed)
         metrics, chosen = named_metrics(metrics), pick_device(device)

@@ -68,7 +68,7 @@ def learned(trainer):
 
 def numbers(run):
     """The history without its timings."""
-    keys = [key for key in run.history if not key.startswith(("time/", "memory/"))]
+    keys = [key for key in run.history if not key.startswith(("time/", "memory/", "system/"))]
     return {key: list(zip(run.history[key].steps, map(repr, run.history[key]))) for key in keys}
 
 

@@ -22,9 +22,10 @@ from ..history import History
 from ..state import State
 
 # %% auto #0
-__all__ = ['RECORD_FILES', 'Recorder', 'read_facts', 'stored_status', 'read_record']
+__all__ = ['FACTS', 'RECORD_FILES', 'Recorder', 'read_facts', 'stored_status', 'read_record']
 
 # %% ../../nbs/checkpoint/record.ipynb #0e19bbe3
+FACTS = ("name", "status", "reason", "id", "parent", "monitor", "keeps_best", "settings", "preflight")
 RECORD_FILES = ("run.json", "history.csv", "metrics.csv", "events.jsonl")
 
 
@@ -59,7 +60,7 @@ class Recorder(Callback):
         "Write `run.json`."
         facts = {"format_version": FORMAT_VERSION, "name": state.name, "status": state.status, "reason": state.reason}
         with committing(self.folder / "run.json") as file:
-            file.write(json.dumps({**facts, **self.facts}, indent=1, default=str).encode())
+            file.write(json.dumps({**dict.fromkeys(FACTS), **facts, **self.facts}, indent=1, default=str).encode())
 
     def flush(self, state: State) -> None:
         "Bring the tables and the events up to date."
@@ -123,6 +124,8 @@ def read_facts(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise CheckpointError(f"Could not read {folder / 'run.json'}: {error}", folder / "run.json") from error
     check_format(facts, folder / "run.json")
+    if missing := [key for key in FACTS if key not in facts]:
+        raise CheckpointError(f"{folder / 'run.json'} is damaged: it has no {missing[0]!r}.", folder / "run.json")
     return facts
 
 
