@@ -8,20 +8,22 @@ from __future__ import annotations
 import sys
 
 from ..callback import Callback
+from .kernel import has_kernel, shell
+from .live import Live, Result
 from .text import Bar, Lines
+from .widget import Widget
 from ..errors import choose
 
 # %% auto #0
 __all__ = ['make_display']
 
 # %% ../../nbs/display/index.ipynb #636e96b7
-_DISPLAYS = {"bar": Bar, "text": Lines}
-
-
 def make_display(progress: str | bool) -> Callback | None:
     "The callback that shows one fit."
     if progress is False or progress is None:
         return None
-    if progress is True or choose("progress", progress, ["auto", *_DISPLAYS]) == "auto":
-        progress = "bar" if all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr)) else "text"
-    return _DISPLAYS[progress]()
+    kind = "auto" if progress is True else choose("progress", progress, ["auto", "widget", "html", "bar", "text"])
+    if kind not in ("bar", "text") and shell() is not None:
+        return Result() if not has_kernel() else Live() if kind == "html" else Widget()
+    is_terminal = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
+    return Bar() if kind == "bar" or (kind != "text" and is_terminal) else Lines()

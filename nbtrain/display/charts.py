@@ -135,6 +135,8 @@ class Chart:
     stars: list[tuple[float, float, int]] = field(default_factory=list)  # the step, value and color of a best
     span: tuple[float, float] | None = None  # of the steps
     axis: str = "step"
+    is_log: bool = False  # whether that axis is logarithmic
+    ceiling: float = math.inf  # values above it run off the chart
 
 
 def curves_of(story: Story, key: str, color: int, label: str, first: float = 0, blur: float = 0) -> Iterator[Curve]:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import base64
+import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -15,8 +16,8 @@ from .story import Story
 from .summary import duration, event_lines, is_measure, work_done
 
 # %% auto #0
-__all__ = ['STYLE', 'text', 'card', 'note', 'encoded', 'image', 'heading', 'table', 'validations', 'weights', 'preflight',
-           'happenings', 'result']
+__all__ = ['STYLE', 'text', 'card', 'note', 'encoded', 'image', 'bar', 'titled', 'heading', 'table', 'validations', 'weights',
+           'preflight', 'happenings', 'result']
 
 # %% ../../nbs/display/page.ipynb #2947a218
 STYLE = """<style>
@@ -66,7 +67,19 @@ def encoded(png: bytes) -> str:
 
 def image(png: bytes, width: int, description: str) -> str:
     "A picture that lives in the page."
-    return f'<img src="data:image/png;base64,{encoded(png)}" width="{width}" alt="{escape(description)}">'
+    wide, high = struct.unpack(">II", png[16:24])  # with its height known, the page does not jump as it loads
+    size = f'width="{width}" height="{round(width * high / wide)}"'
+    return f'<img src="data:image/png;base64,{encoded(png)}" {size} decoding="sync" alt="{escape(description)}">'
+
+
+def bar(fraction: float | None) -> str:
+    "A progress bar, if the `fraction` is known."
+    return "" if fraction is None else f'<div class="bar"><div style="width:{fraction:.1%}"></div></div>'
+
+
+def titled(parts: Mapping[str, str]) -> str:
+    "Pieces of HTML, each under its title."
+    return "".join(f"<p><b>{text(title)}</b></p>{html}" for title, html in parts.items() if html)
 
 
 def heading(name: str, status: str, words: str) -> str:

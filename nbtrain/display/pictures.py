@@ -28,7 +28,7 @@ __all__ = ['MOST_CHARTS', 'FAILED', 'overview', 'close_up', 'panels_of', 'panel'
 MOST_CHARTS = 9  # unless they are asked for by name
 
 
-def overview(story: Story, keys: Sequence[str] = (), last: int | None = None) -> Plot:
+def overview(story: Story, keys: Sequence[str] = (), last: int | None = None, reuse: Plot | None = None) -> Plot:
     "A chart for each of `keys`, or for each value; of the `last` so many steps, or of the whole line."
     from nbtrain.display.plots import grid
 
@@ -37,7 +37,7 @@ def overview(story: Story, keys: Sequence[str] = (), last: int | None = None) ->
     charts = [chart_of(story, title, own, first) for title, own in chosen]
     for chart in charts:
         chart.span = (max(first, story.origin), story.last_step)
-    return grid(charts)
+    return reuse.fill(charts) if reuse is not None and len(charts) <= len(reuse.axes) else grid(charts)
 
 
 def close_up(plot: Plot, story: Story, title: str, total_steps: int | None) -> Plot:

@@ -37,6 +37,7 @@ _MARKS = {
     "nonfinite": ("#ef4444", "D"),
     "overflow": ("#b8930b", "|"),
     "rewind": ("#a855f7", "<"),
+    "suggestion": ("#f97316", "v"),
     "restore": ("#0ea5c6", "<"),
 }
 _STYLE: Any = {
@@ -70,9 +71,9 @@ def _short(text: str, most: int = 36) -> str:
 # %% ../../nbs/display/plots.ipynb #4ccab0d9
 def _scale(axes: Axes, chart: Chart) -> bool:
     values = np.concatenate([[], *(curve.y for curve in chart.curves)])
-    values = np.clip(values[np.isfinite(values)], -1e100, 1e100)
+    values = np.clip(values[np.isfinite(values)], -1e100, min(1e100, chart.ceiling))
     low, high = (values.min(), values.max()) if len(values) else (0.0, 1.0)
-    is_log = bool("loss" in chart.title and 1e-100 < low < high / 30)
+    is_log = bool("loss" in chart.title and not chart.is_log and 1e-100 < low < high / 30)
     if is_log != (axes.get_yscale() == "log"):
         axes.set_ylim(1, 2)
         axes.set_yscale("log" if is_log else "linear")
@@ -95,21 +96,27 @@ def number_label(value: float, _: Any = None) -> str:
     return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e").replace(".e", "e")
 
 
-def _steps(axes: Axes, chart: Chart, inches: float) -> tuple[float, float]:
+def _steps(axes: Axes, chart: Chart, inches: float) -> float:
     steps = np.concatenate([[], *(curve.x for curve in chart.curves), *chart.marks.values()])
     first, last = chart.span or ((steps.min(), steps.max()) if len(steps) else (0, 1))
     width = max(last - first, 1)
+    if chart.is_log:
+        axes.set_xscale("log")
+        axes.set_xlim(first / 1.2, last * 1.2)
+        axes.xaxis.set_major_formatter(FuncFormatter(number_label))
+        axes.xaxis.set_minor_locator(NullLocator())
+        return width
     axes.set_xlim(first - 0.02 * width, first + 1.02 * width)
     axes.xaxis.set_major_locator(MaxNLocator(max(2, int(inches * 1.8)), steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if width >= 10_000 else ScalarFormatter())
-    return first, width
+    return width
 
 
 def draw(axes: Axes, chart: Chart, inches: float) -> dict[str, Any]:
     "Replace what `axes`, so many `inches` wide, show by `chart`. Gives the entries for a legend."
     for line in list(axes.lines):
         line.remove()
-    is_log, (first, width), entries = _scale(axes, chart), _steps(axes, chart, inches), {}
+    is_log, width, entries = _scale(axes, chart), _steps(axes, chart, inches), {}
     for curve in chart.curves:
         style = {"color": PALETTE[curve.color % len(PALETTE)], "alpha": 1.0, **_LINES[curve.style]}
         style["alpha"] *= 0.45 if curve.is_past else 1
@@ -118,7 +125,9 @@ def draw(axes: Axes, chart: Chart, inches: float) -> dict[str, Any]:
         star: Any = {"color": PALETTE[color % len(PALETTE)], "markersize": 10, "markeredgewidth": 0}
         entries["best"] = axes.plot([step], [value], "*", clip_on=False, **star)[0]
     for kind, steps in chart.marks.items():
-        x = first + np.unique(np.round((np.array(steps) - first) / width * BUCKETS)) * width / BUCKETS
+        x = np.array(steps)[
+            np.unique(np.array(steps) * BUCKETS // width, return_index=True)[1]
+        ]  # one to a pixel or two
         ink, marker = _MARKS.get(kind, (INK, "o"))
         edge: Any = {"transform": axes.get_xaxis_transform(), "color": ink}
         if len(x) <= 20:

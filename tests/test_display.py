@@ -1,0 +1,346 @@
+"""The notebook displays, with a list in place of the front end and a clock that the test winds."""
+
+import math
+import re
+import subprocess
+import sys
+from functools import partial
+from html.parser import HTMLParser
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from nbtrain import Batches, Best, Callback, EarlyStopping, Phase, StepError, Trainer, accuracy, load_run
+from nbtrain.display import live, pace, page, widget
+from nbtrain.display.charts import BUCKETS, chart_of, marks_of, thin
+from nbtrain.display.live import Live, Result
+from nbtrain.display.plots import Plot, grid
+from nbtrain.display.story import Story, story_of_run
+from nbtrain.display.widget import Widget
+from nbtrain.errors import ConfigError
+from nbtrain.history import History
+from nbtrain.testing import same_weights, toy_data, toy_model
+
+ODD = '<img src=x onerror="alert(1)"> $\\frac$ & 名前'
+
+
+def data():
+    return Batches(*toy_data(), batch_size=16, shuffle=True), Batches(*toy_data(seed=1), batch_size=48)
+
+
+def trainer_with(*callbacks, **options):
+    options = {"metrics": {"acc": accuracy}, "lr": 0.01, "seed": 0, "progress": False, **options}
+    return Trainer(toy_model(), F.cross_entropy, callbacks=callbacks, **options)
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.attributes, self.text = set(), ""
+        self.feed(re.sub("<style>.*?</style>", "", html, flags=re.S))
+
+    def handle_starttag(self, tag, attributes):
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, text):
+        self.text += text
+
+
+@pytest.fixture
+def outputs(monkeypatch):
+    sent = []
+    monkeypatch.setattr(live, "publish", lambda bundle, place=None, again=False: sent.append((bundle, place, again)))
+    return sent
+
+
+class Clock(Callback):
+    "Each step takes `seconds`; nothing else takes any time unless it winds the clock."
+
+    def __init__(self):
+        self.now, self.seconds = 0.0, 0.2
+
+    def after_step(self, state):
+        self.now += self.seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for module in (live, widget):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(live, "Pace", partial(pace.Pace, clock=lambda: clock.now))
+    return clock
+
+
+@pytest.fixture
+def unpainted(monkeypatch, clock):
+    "Pictures cost 50 ms by the clock, and next to nothing in truth."
+    picture = grid([]).picture()
+
+    def paint(plot):
+        clock.now += 0.05
+        return picture
+
+    monkeypatch.setattr(Plot, "picture", paint)
+
+
+def final(outputs):
+    return Parsed(outputs[-1][0]["text/html"]).text
+
+
+class Noisy(Callback):
+    panel_title = "samples"
+
+    def __init__(self):
+        self.generator, self.seen = torch.Generator().manual_seed(0), set()
+
+    def on_batch_begin(self, state, batch):
+        return batch[0] + 0.1 * torch.randn(batch[0].shape, generator=self.generator) * state.training, batch[1]
+
+    def panel(self, state):
+        self.seen.add((state.model.training, torch.is_grad_enabled()))
+        state.model.train()(torch.randn(8, 4) + torch.randn(4, generator=self.generator) + np.random.rand())
+        return "some text"
+
+
+@pytest.mark.parametrize("view", [Widget, Live, Result])
+def test_looking_changes_nothing(view, outputs, clock, unpainted):
+    watched, unwatched = trainer_with(panel := Noisy(), clock, view()), trainer_with(Noisy())
+    one, streams = watched.fit(*data(), epochs=2), (torch.get_rng_state(), np.random.rand())
+    other = unwatched.fit(*data(), epochs=2)
+    assert same_weights(watched.model, unwatched.model) and one.history["step/loss"] == other.history["step/loss"]
+    assert torch.equal(streams[0], torch.get_rng_state()) and streams[1] == np.random.rand()
+    assert panel.seen == {(False, False)} and "some text" in final(outputs)
+
+
+@pytest.mark.parametrize("view", [Widget, Live])
+def test_the_share_of_time_and_the_messages_are_bounded(view, outputs, clock, unpainted, monkeypatch):
+    class Slow(Callback):
+        def panel(self, state):
+            clock.now += 0.3
+            return str(state.step)
+
+    sends, send = [], view._send
+    monkeypatch.setattr(view, "_send", lambda self, state: (sends.append(clock.now), send(self, state)))
+    monkeypatch.setattr(Plot, "fill", lambda plot, charts: plot)
+    trainer_with(clock, Slow(), shown := view()).fit(*data(), steps=600)
+    assert not shown.has_failed and 0.02 < 1 - 600 * clock.seconds / clock.now < 0.05
+    assert max(np.bincount(np.array(sends, dtype=int))) <= 10 and len(sends) >= 100
+    assert len({place for _, place, _ in outputs}) == 1 and [again for *_, again in outputs].count(False) == 1
+
+
+def test_quick_steps_send_no_more(outputs, clock, unpainted):
+    clock.seconds = 0.001
+    trainer_with(clock, Live()).fit(*data(), steps=300)
+    assert len(outputs) == 2  # the opening and the result
+
+
+def test_the_tabs(outputs, clock, unpainted):
+    class Drawn(Callback):
+        def on_epoch_end(self, state):
+            state.log("norm", 1.0)
+            self.titles, self.words = view._tabs.titles, Parsed(view._head.value + view._foot.value).text
+
+        def panel(self, state):
+            figure = Figure((1, 1))
+            figure.add_artist(Line2D([0, 1], [0, 1]))
+            return figure
+
+    class Empty(Callback):
+        def panel(self, state):
+            return None
+
+    clock.seconds = 0.6
+    trainer_with(clock, drawn := Drawn(), Empty(), view := Widget()).fit(*data(), epochs=3)
+    assert drawn.titles[0] == "loss" and set(drawn.titles) == {"loss", "acc", "lr", "norm", "Drawn"}
+    for words in ("epoch 3 of 3", "left", "samples/s", "★ best", "interrupt the kernel"):
+        assert words in drawn.words
+    assert outputs[-1][0]["text/html"].count("<img") == 2 and all(each.comm is None for each in view._made)
+
+
+@pytest.mark.parametrize(("shown", "words"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: 3, "not a int")])
+def test_a_failing_panel_is_shown_as_such(shown, words, outputs, clock, unpainted):
+    class Bad(Callback):
+        def panel(self, state):
+            return shown()
+
+    run = trainer_with(clock, Bad(), Live()).fit(*data(), epochs=2)
+    assert run.status == "finished" and words in final(outputs) and words in outputs[-2][0]["text/html"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_failing_display_does_not_fail_the_fit(outputs, clock, monkeypatch, capsys):
+    monkeypatch.setattr(Plot, "picture", lambda plot: 1 / 0)
+    run = trainer_with(clock, Widget()).fit(*data(), epochs=3)
+    assert run.status == "finished" and capsys.readouterr().err.count("display failed") == 2  # live, and at the end
+    assert "fit-1 finished" in outputs[-1][0]["text/plain"] and outputs[-1][2]
+
+
+class Raising(Callback):
+    def __init__(self, error):
+        self.error = error
+
+    def on_batch_end(self, state):
+        if state.step == 9 and self.error:
+            error, self.error = self.error, None
+            raise error
+
+
+def test_a_pause_and_its_resumption(outputs, unpainted):
+    trainer = trainer_with(Raising(KeyboardInterrupt()), Result())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(*data(), epochs=3)
+    assert "interrupted at step 9" in final(outputs) and "trainer.resume()" in final(outputs)
+    assert "weights of step 9, the last. The best by valid/loss were those of epoch 1" in final(outputs)
+    trainer.resume()
+    assert "Resuming from epoch 2, step 9" in final(outputs) and "step 18, the last and the best" in final(outputs)
+    trainer.fit(epochs=1)
+    assert "Continuing from epoch 3" in final(outputs)
+
+
+def test_a_failure_before_the_first_step(outputs):
+    trainer = Trainer(
+        toy_model(), lambda outputs, targets: {}[ODD], callbacks=[Widget()], progress=False, preflight=False
+    )
+    with pytest.raises(StepError):
+        trainer.fit(*data(), epochs=1)
+    assert "failed" in final(outputs) and "KeyError" in final(outputs) and "image/png" not in outputs[-1][0]
+
+
+def test_restored_weights_and_a_monitor_that_is_maximised(outputs, unpainted):
+    scores = iter([0.1, 0.9, 0.2, 0.3])
+
+    class Scoring(Callback):
+        def on_valid_end(self, state):
+            state.log("score", next(scores))
+
+    stop = EarlyStopping("score", patience=2, mode="max", restore_best=True)
+    trainer_with(Scoring(), stop, Result(), monitor=Best("score", mode="max")).fit(*data(), epochs=9)
+    assert "early stopping" in final(outputs) and "now holds the best weights by score, of epoch 2" in final(outputs)
+    assert '<tr class="best"><td>2</td>' in outputs[-1][0]["text/html"]
+
+
+def test_a_fit_that_had_ended_is_shown_again(tmp_path, outputs, unpainted, monkeypatch):
+    class Late(Callback):
+        def on_train_begin(self, state):
+            self.words = "begun"
+
+        def panel(self, state):
+            return self.words
+
+    trainer_with(Late(), dir=tmp_path).fit(*data(), epochs=2)
+    monkeypatch.setattr("nbtrain.fitting.make_display", lambda progress: Widget())
+    trainer_with(Late(), dir=tmp_path, resume=True).fit(*data(), epochs=2)
+    assert len(outputs) == 1 and "already ended" in final(outputs) and "failed" not in final(outputs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_stay_text(tmp_path, outputs, clock, capsys):
+    class Odd(Callback):
+        panel_title = ODD
+
+        def on_epoch_end(self, state):
+            state.note(ODD, ODD)
+            state.stop(ODD)
+
+        def panel(self, state):
+            return ODD
+
+    run = trainer_with(clock, Odd(), Live(), metrics={ODD: accuracy}).fit(*data(), epochs=2, name=ODD)
+    for html in (*(bundle["text/html"] for bundle, *_ in outputs), run._repr_html_()):
+        assert "onerror" not in Parsed(html).attributes and ODD in Parsed(html).text
+    assert final(outputs).count(ODD) == 8 and not capsys.readouterr().err
+    assert run.plot(ODD, file=tmp_path / "odd.png").axes[0].get_title("left").startswith("<img src=x")
+
+
+def test_phases_have_a_chart_each(outputs):
+    model = toy_model()
+    step = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])  # noqa: E731
+    phases = {name: Phase(step, torch.optim.SGD(model[n].parameters(), 0.1)) for name, n in {"d": 0, "g": 4}.items()}
+    run = Trainer(model, phases=phases, callbacks=[Result()], progress=False).fit(data()[0], epochs=2)
+    plot = run.plot()
+    assert [axes.get_title("left") for axes in plot.axes] == ["d/loss", "g/loss", "learning rate"]
+    assert {"d", "g"} <= {text.get_text() for text in plot.legends[0].get_texts()} and "train/g/loss" in final(outputs)
+
+
+def history_of(values):
+    history = History()
+    steps = torch.arange(1, len(values) + 1)
+    history.load_state_dict({"step/loss": {"steps": steps, "values": torch.tensor(values, dtype=torch.float64)}})
+    return history
+
+
+@pytest.mark.parametrize("length", [1, 399, 400, 401, 1000, 1_000_003])
+def test_thinning_hides_no_spike(length):
+    generator = np.random.default_rng(length)
+    for place in (0, length // 3, length - 1):
+        values = generator.uniform(1, 2, length)
+        values[[place - 1, (place + 1) % length]] = math.nan, math.inf
+        values[place] = 500
+        history = history_of(values)
+        chart = chart_of(Story("long", history), "loss", ["step/loss"])
+        assert np.nanmax(chart.curves[0].y) == 500 and sum(len(curve.x) for curve in chart.curves) <= 3 * BUCKETS
+        assert np.nanmin(thin(history["step/loss"])[1]) == values[np.isfinite(values)].min()
+        history.add("step/loss", length + 1, 1.0)  # no view of it is left, which would keep it from growing
+    assert grid([chart]).axes[0].get_ylim()[1] > 500
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [[math.nan] * 3, [0.0] * 3, [-5, 1e308, -1e308], [1e-320, 1.0], [2.0, 2 + 1e-15]])
+def test_any_numbers_can_be_drawn(values):
+    assert grid([chart_of(Story("odd", history_of(values)), "loss", ["step/loss"])]).picture()[0].startswith(b"\x89PNG")
+
+
+def test_marks_and_the_whole_line(tmp_path):
+    class Spoiling(Callback):
+        def after_losses(self, state, losses):
+            return {"loss": losses["loss"] * math.nan} if state.training and state.step == 3 else None
+
+        def on_batch_end(self, state):
+            state.lr_scale["mine"] = 0.5 if 8 <= state.step < 12 else 1
+
+    trainer = trainer_with(Spoiling(), on_nonfinite="skip", dir=tmp_path)
+    first = trainer.fit(*data(), epochs=2)
+    trainer.fit(epochs=1, lr=1.0)  # a side branch, which the line does not pass through
+    last = trainer.fit(epochs=1, lr=1e-4, start=first.last)
+    for story in (story_of_run(last), story_of_run(load_run(tmp_path))):
+        assert marks_of([*story.earlier, story]) == {"rate change": [9, 13], "skip": [3]}
+    assert last.plot("loss").axes[0].get_xlim()[0] < 1 < 13 < last.plot("loss", last=4).axes[0].get_xlim()[0]
+
+
+def test_a_long_table_keeps_the_best():
+    history = History()
+    for epoch in range(1, 1001):
+        for key, value in {"epoch": epoch, "step": epoch, "valid/loss": abs(epoch - 17)}.items():
+            history.add(key, epoch, value)
+    html = page.validations(Story("long", history, monitor=Best(mode="min")), 5)
+    assert re.findall(r"<tr[^>]*><td>(.*?)<", html) == ["⋮", "17", "⋮", "996", "997", "998", "999", "1,000"]
+
+
+def test_plot_refuses_what_cannot_work(tmp_path):
+    run = trainer_with().fit(*data(), epochs=1)
+    for keys, options in [(["accuracy"], {}), ([], {"last": 0}), ([], {"file": tmp_path / "plot.doc"})]:
+        with pytest.raises(ConfigError):
+            run.plot(*keys, **options)
+
+
+def test_pyplot_is_left_alone_and_a_script_gets_text():
+    code = """if True:
+        import sys, torch.nn.functional as F
+        from nbtrain import Trainer
+        from nbtrain.testing import toy_data, toy_model
+        run = Trainer(toy_model(), F.cross_entropy, progress="widget").fit([toy_data()], epochs=2)
+        assert not {"matplotlib", "ipywidgets", "IPython"} & sys.modules.keys()
+        import matplotlib
+        matplotlib.rcParams.update({"text.usetex": True, "font.size": 30, "backend": "pdf"})
+        before = dict(matplotlib.rcParams)
+        run._repr_html_()
+        assert "matplotlib.pyplot" not in sys.modules and dict(matplotlib.rcParams) == before
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0 and "fit-1 finished" in done.stdout, done.stderr
