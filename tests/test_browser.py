@@ -24,24 +24,25 @@ pytestmark = pytest.mark.skipif(
     bool(MISSING) and not os.environ.get("NBTRAIN_NEEDS_BROWSER"),
     reason=f"the browser test needs {' and '.join(MISSING)}: install chromium, then run `make browser`",
 )
-PATIENCE = 90_000  # milliseconds; it waits for things to appear, and never for a time to pass
+PATIENCE = 120_000  # milliseconds; it waits for things to appear, and never for a time to pass
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 SETUP = """\
-import os, torch, torch.nn.functional as F
-from nbtrain import Callback, Trainer, accuracy
-from nbtrain.demo import digits, small_cnn
+import os, time, torch.nn.functional as F
+from nbtrain import Batches, Callback, Trainer, accuracy
+from nbtrain.testing import toy_data, toy_model
 
 class Notes(Callback):
     panel_title = "<i>notes</i>"
     def panel(self, state):
         return f"<b>seen</b> $x$ {state.step}"
+    def after_step(self, state):
+        time.sleep(0.03)  # leaves the processor to the browser
     def on_epoch_end(self, state):
         return os.path.exists("enough")
 
-train, valid, _ = digits()
-torch.manual_seed(0)
-trainer = Trainer(small_cnn(), F.cross_entropy, metrics={"acc": accuracy}, seed=0, callbacks=[Notes()], progress=%r)"""
+train, valid = Batches(*toy_data(), batch_size=8, shuffle=True), Batches(*toy_data(seed=1), batch_size=None)
+trainer = Trainer(toy_model(), F.cross_entropy, metrics={"acc": accuracy}, seed=0, callbacks=[Notes()])"""
 
 
 @contextmanager
@@ -142,9 +143,10 @@ def changes(expect, picture):
     expect(picture).not_to_have_attribute("src", picture.get_attribute("src"))
 
 
+@pytest.mark.timeout(900)
 def test_a_fit_is_watched_paused_resumed_and_saved(tmp_path):
-    cells = [SETUP % "auto", "trainer.fit(train, valid, epochs=100_000)", "trainer.resume()"]
-    cells += ["trainer = Trainer(small_cnn(), F.cross_entropy, callbacks=[Notes()], progress='html')"]
+    cells = [SETUP, "trainer.fit(train, valid, epochs=100_000)", "trainer.resume()"]
+    cells += ["trainer = Trainer(toy_model(), F.cross_entropy, callbacks=[Notes()], progress='html')"]
     cells[-1] += "\ntrainer.fit(train, valid, epochs=100_000)"
     with notebook(tmp_path, *cells) as (lab, expect):
         lab.run(0)

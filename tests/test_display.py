@@ -195,7 +195,7 @@ def test_a_pause_and_its_resumption(outputs, unpainted):
     trainer = trainer_with(Raising(KeyboardInterrupt()), Result())
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(*data(), epochs=3)
-    assert "interrupted at step 9" in final(outputs) and "trainer.resume()" in final(outputs)
+    assert "at step 9" in final(outputs) and "trainer.resume()" in final(outputs)
     assert "weights of step 9, the last. The best by valid/loss were those of epoch 1" in final(outputs)
     trainer.resume()
     assert "Resuming from epoch 2, step 9" in final(outputs) and "step 18, the last and the best" in final(outputs)
@@ -319,7 +319,7 @@ def test_a_long_table_keeps_the_best():
         for key, value in {"epoch": epoch, "step": epoch, "valid/loss": abs(epoch - 17)}.items():
             history.add(key, epoch, value)
     html = page.validations(Story("long", history, monitor=Best(mode="min")), 5)
-    assert re.findall(r"<tr[^>]*><td>(.*?)<", html) == ["⋮", "17", "⋮", "996", "997", "998", "999", "1,000"]
+    assert re.findall(r"<tr[^>]*><td>(.*?)<", html) == ["17", "⋮", "996", "997", "998", "999", "1,000"]
 
 
 def test_plot_refuses_what_cannot_work(tmp_path):

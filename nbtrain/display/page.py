@@ -33,7 +33,7 @@ div.nbt p,div.nbt details{margin:3px 0;padding:0;overflow-wrap:anywhere}
 .nbt .bar{height:5px;margin:6px 0;border-radius:3px;background:#8884}
 .nbt .bar div{height:100%;border-radius:3px;background:#3b82f6}
 div.nbt img{max-width:100%;height:auto;margin:4px 0;background:none!important}
-div.nbt pre{margin:4px 0;padding:8px 10px;border-radius:4px;background:#8881;color:inherit;white-space:pre-wrap}
+div.nbt.nbt pre{margin:4px 0;padding:8px;border-radius:4px;background:#8882;color:inherit;white-space:pre-wrap}
 .nbt .wide{overflow-x:auto}
 div.nbt .wide table{width:auto;margin:4px 0;border:0;border-collapse:collapse;table-layout:auto;color:inherit}
 div.nbt .wide table tr{background:none;border:0}
@@ -122,7 +122,7 @@ def validations(story: Story, most: int) -> str:
     keys = [*filter(is_measure, dict.fromkeys(key for point in points.values() for key in point))]
     keys = sorted(keys, key=lambda key: not key.startswith(("train/", "valid/")))[:12]
     rows, marked = [], None
-    for index, before in zip(indices, [-1, *indices]):
+    for index, before in zip(indices, [indices[0], *indices]):
         rows += [["⋮", *[""] * (len(keys) + 3)]] * (index > before + 1)
         marked = len(rows) if index == best else marked
         rows.append([*_cells(points[index], keys), "★ best" * (index == best)])
@@ -161,7 +161,7 @@ def happenings(story: Story) -> str:
 
 def result(story: Story, pictures: str, closing: str, opening: str = "") -> str:
     "The page of a fit that has ended."
-    why, _, more = (story.reason or "").partition("\n")
+    why, _, more = (story.reason or "").removeprefix(f"{story.status} ").partition("\n")
     count = len(story.history.get("step", ()))
     rest = f"{'All' if count <= 200 else 'The last 200 of'} {count:,} validations"
     return card(

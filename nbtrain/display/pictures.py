@@ -40,12 +40,12 @@ def overview(story: Story, keys: Sequence[str] = (), last: int | None = None, re
     return reuse.fill(charts) if reuse is not None and len(charts) <= len(reuse.axes) else grid(charts)
 
 
-def close_up(plot: Plot, story: Story, title: str, total_steps: int | None) -> Plot:
+def close_up(plot: Plot, story: Story, title: str) -> Plot:
     "Fill `plot` with the whole-run and the recent view of the chart called `title`."
     keys, start = topics([story])[title], story.origin
     first = max(start, recent_step(story, keys))
     whole, recent = chart_of(story, title, keys), chart_of(story, title, keys, first)
-    whole.title, whole.span = f"{whole.title}, whole run", (start, total_steps or story.last_step)
+    whole.title, whole.span = f"{whole.title}, whole run", (start, story.last_step)
     recent.title, recent.span = f"{recent.title}, recent", (first, story.last_step)
     recent.stars = [star for star in recent.stars if star[0] >= first]
     return plot.fill([whole, recent])

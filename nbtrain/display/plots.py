@@ -85,14 +85,14 @@ def _scale(axes: Axes, chart: Chart) -> bool:
         room = 0.06 * (high - low if high - low > 1e-6 * abs(high) else abs(high) * 5 or 1)
         axes.set_ylim(low - room, high + room)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(FuncFormatter(number_label))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: number_label(y, y if is_log else max(-low, high))))
     axes.yaxis.set_minor_locator(NullLocator())
     return is_log
 
 
-def number_label(value: float, _: Any = None) -> str:
-    "A tick's label: `0.25`, `3e-4`."
-    text = f"{value:.6g}" if value == 0 or 1e-3 <= abs(value) < 1e5 else np.format_float_scientific(value, 3, trim="-")
+def number_label(value: float, largest: float) -> str:
+    "A tick's label, in the notation that suits the `largest`: `0.25`, `3e-4`."
+    text = f"{value:.6g}" if value == 0 or 1e-3 <= largest < 1e5 else np.format_float_scientific(value, 3, trim="-")
     return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e").replace(".e", "e")
 
 
@@ -103,7 +103,7 @@ def _steps(axes: Axes, chart: Chart, inches: float) -> float:
     if chart.is_log:
         axes.set_xscale("log")
         axes.set_xlim(first / 1.2, last * 1.2)
-        axes.xaxis.set_major_formatter(FuncFormatter(number_label))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: number_label(x, x)))
         axes.xaxis.set_minor_locator(NullLocator())
         return width
     axes.set_xlim(first - 0.02 * width, first + 1.02 * width)

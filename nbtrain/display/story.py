@@ -71,7 +71,5 @@ def story_of_run(run: Any) -> Story:
 
 def story_of_state(state: Any) -> Story:
     "The story so far of the fit in progress."
-    policies = (each for callback in state.loop.hooks.callbacks.values() for each in getattr(callback, "policies", ()))
-    monitor = next((each for each in policies if getattr(each, "key", None) == state.loop.monitor), None)
-    own = (state.history, state.events, state.status, state.reason, monitor, state.loop.report, state.first_step)
+    own = (state.history, state.events, state.status, state.reason, state.monitor, state.loop.report, state.first_step)
     return Story(state.name, *own).after(state.parents)

@@ -27,8 +27,8 @@ _TABS = """<style>
 .nbt-live .jupyter-widgets.widget-tab>.widget-tab-contents{padding:0;border:0;background:none}
 .nbt-live .jupyter-widgets.widget-tab>.lm-TabBar{min-height:28px;border-bottom:1px solid #8885}
 .nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab{flex:0 1 auto;min-height:27px;margin:0;padding:0 14px;
-  border:0;background:none;transform:none;line-height:27px;cursor:pointer;opacity:.68}
-.nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab.lm-mod-current{opacity:1;min-height:27px;
+  border:0;background:none;transform:none;line-height:27px;cursor:pointer;font-family:inherit}
+.nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab.lm-mod-current{min-height:27px;
   background:none;transform:none;box-shadow:inset 0 -2px #3b82f6}
 .nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab.lm-mod-current:before{display:none}
 </style>"""
@@ -80,10 +80,11 @@ class Widget(Live):
         sizes = {title: [len(state.events), *(len(state.history[k]) for k in keys)] for title, keys in charts.items()}
         waited = {title: now - self._drawn.get(("curves", title), -1e9) for title in charts}
         weights = {title: 1 if number else 3 for number, title in enumerate(charts)}
+        self.curves = dict.fromkeys(charts, page.note("Not drawn yet.")) | self.curves
         for title in sorted(charts, key=lambda title: -waited[title] * weights[title]):
             if sizes[title] != self._sizes.get(title) and state.training and pace.can_pay:
                 with pace.spending():
-                    picture = close_up(self._plot, story, title, state.total_steps).picture()
+                    picture = close_up(self._plot, story, title).picture()
                     self.curves[title], self._sizes[title] = page.image(*picture, title), sizes[title]
                     self._drawn["curves", title] = time.monotonic()
                     self._send(state)
