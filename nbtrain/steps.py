@@ -16,12 +16,13 @@ import torch
 
 from .callback import Dispatcher
 from .errors import ConfigError
+from .own_loss import Criterion, OwnLoss
 from .state import State
 from .tally import Result, scalar
 from .tree import batch_size, outline, to_device
 
 # %% auto #0
-__all__ = ['PRECISIONS', 'field', 'is_row', 'target_of', 'call_model', 'weigh', 'Stepper']
+__all__ = ['PRECISIONS', 'field', 'is_row', 'target_of', 'call_model', 'is_summed', 'weigh', 'Stepper']
 
 # %% ../nbs/steps.ipynb #77670920
 def field(output: Any, name: str, default: Any = None) -> Any:
@@ -65,6 +66,11 @@ def _no_rule(batch: Any, why: str) -> ConfigError:
 # %% ../nbs/steps.ipynb #264f4bf8
 def _option(loss: Any, name: str, default: Any) -> Any:
     return loss.keywords.get(name, default) if isinstance(loss, partial) else getattr(loss, name, default)
+
+
+def is_summed(loss: Any) -> bool:
+    "Whether `loss` is a sum over the batch, rather than a mean."
+    return _option(loss, "reduction", None) == "sum"
 
 
 def _is_classes(targets: Any) -> bool:
@@ -124,6 +130,8 @@ class Stepper:
     ) -> None:
         self.model, self.loss, self.step = model, loss, step
         self.device, self.dtype = device or torch.device("cpu"), PRECISIONS[precision]
+        self._own_loss = OwnLoss(field)
+        self._criterion: Criterion | None = None  # of the model's own loss, in the latest batch
 
     def autocast(self) -> AbstractContextManager[Any]:
         "The precision of the forward pass."
@@ -146,13 +154,18 @@ class Stepper:
     def _ask_model(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise _no_rule(batch, "the trainer has no loss=, and only a mapping can go to a model that has its own")
-        output = self.model(**batch)
+        output, logits, targets, self._criterion = self._own_loss(self.model, batch)
         if isinstance(output, torch.Tensor):
-            return {"loss": output, "targets": batch.get("labels")}
+            return {"loss": output, "targets": targets}
         if (loss := field(output, "loss")) is None:
             raise _no_rule(batch, f"the trainer has no loss=, and the model's output has none: {outline(output)}")
-        losses = {"loss": loss, "outputs": field(output, "logits", output), "targets": batch.get("labels")}
+        losses = {"loss": loss, "outputs": logits, "targets": targets}
         return losses if (weight := field(output, "weight")) is None else {**losses, "weight": weight}
+
+    def _at_hand(self, loaded: Any, targets: Any) -> Any:
+        if self._criterion:
+            return self._criterion.targets(loaded) if self._criterion.key else targets
+        return targets if self.step else target_of(loaded)
 
     def prepare(self, state: State, hooks: Dispatcher, loaded: Any) -> bool:
         "Put the `loaded` batch on the device, as `state.batch`. Tells whether a callback had a hand in it."
@@ -175,14 +188,13 @@ class Stepper:
                 losses = hooks.fire("after_losses", state, losses)
         losses = _scalars(losses)
         weight = losses.pop("weight", weight)
-        size = len(targets) if isinstance(targets, torch.Tensor) and targets.ndim and not self.step else 0
-        size = size or batch_size(state.batch)
-        loss = None if self.step else self.loss
+        given = None if self.step else target_of(state.batch)
+        size = (len(given) if isinstance(given, torch.Tensor) and given.ndim else 0) or batch_size(state.batch)
+        loss = None if self.step else self._criterion or self.loss
         if weight is None:
-            at_hand = targets if self.step or loaded is None else target_of(loaded)
-            weight, count = weigh(loss, at_hand, size)
+            weight, count = weigh(loss, targets if loaded is None else self._at_hand(loaded, targets), size)
         elif not 0 <= (weight := float(weight)) < math.inf:
             raise ConfigError(f'A "weight" is what the loss is a mean over, so it cannot be {weight}.')
         else:
             count = weight
-        return Result(losses, weight, count, size, outputs, targets, _option(loss, "reduction", None) == "sum")
+        return Result(losses, weight, count, size, outputs, targets, is_summed(loss))
