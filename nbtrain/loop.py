@@ -86,11 +86,13 @@ class Loop:
             self.state.stop(f"stopped by {self.hooks.decided_by}")
 
     def _require_learning(self) -> None:
-        if self.state.step > self.state.first_step and not self.stride.had_gradients and not self.state.events:
-            why = "no parameter of the optimizer got a gradient. Was it made for another model?"
+        for prefix in (prefix for prefix, had in self.stride.had_gradients.items() if not had):
+            why = (
+                "no parameter of the optimizer got a gradient. Was it made for another model, or is the loss detached?"
+            )
             if not self.stride.had_weight:
                 why = "every batch weighed zero. Are all targets the ignore index?"
-            raise ConfigError(f"Nothing has been trained: {why}")
+            raise ConfigError(f"Nothing has been trained{prefix and f' in phase {prefix[:-1]!r}'}: {why}")
 
     def _record(self) -> None:
         state = self.state

@@ -126,8 +126,9 @@ def direction(key: str, mode: str | None, directions: Mapping[str, bool]) -> str
     if mode is not None:
         return choose("mode", mode, ("min", "max"))
     name = key.partition("/")[2] or key
-    if name in directions:
-        return "max" if directions[name] else "min"
+    for metric in (name, name.partition("/")[2]):  # the second is past a phase's name
+        if metric in directions:
+            return "max" if directions[metric] else "min"
     if "loss" in name.replace("/", "_").split("_"):
         return "min"
     raise ConfigError(

@@ -9,10 +9,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
 from . import rng
 from .blame import Attempt, blame
 from .callback import Dispatcher
-from .errors import NonFiniteError, TrainingError, is_poisoned, step_error
+from .errors import NonFiniteError, is_poisoned, step_error
 from .feed.base import Feed, Item
 from .feed.workers import plain_indices
 from .guard import Buffers
@@ -23,10 +25,10 @@ from .update import Updater
 from .validation import drop_batch
 
 # %% auto #0
-__all__ = ['SKIPS_IN_A_ROW', 'OVERFLOWS_IN_A_ROW', 'Stride']
+__all__ = ['SKIPS_IN_A_ROW', 'LOWEST_LOSS_SCALE', 'Stride']
 
 # %% ../nbs/stride.ipynb #8a25617b
-SKIPS_IN_A_ROW, OVERFLOWS_IN_A_ROW = 10, 30
+SKIPS_IN_A_ROW, LOWEST_LOSS_SCALE = 10, 2.0**-14
 
 
 class Stride:
@@ -45,8 +47,10 @@ class Stride:
         self.state, self.hooks, self.feed, self.tally = state, hooks, feed, tally
         self.accumulate, self.on_nonfinite, self.guards = accumulate, on_nonfinite, on_nonfinite != "ignore"
         self.phases = [(updater, schedules[name]) for name, updater in state.learner.updaters.items()]
-        self.buffers, self.streams = Buffers(state.model), rng.Tracker(state.learner.generators)
-        self.had_weight = self.had_gradients = False  # in any step so far
+        self.buffers = Buffers(*(part for part in state.learner.computers if isinstance(part, nn.Module)))
+        self.streams = rng.Tracker(state.learner.generators)
+        self.had_weight = False  # in any step so far
+        self.had_gradients: dict[str, bool] = {}  # likewise, for each phase that has run
         self._mark: tuple[Any, Any] | None = None  # the way back, until an update begins
         self._stage = ""
 
@@ -65,9 +69,13 @@ class Stride:
                 state.step, state.settled, self._mark = step + bool(group), True, None
         except BaseException as error:
             self._take_back(error, step)
-            if isinstance(error, TrainingError) or not isinstance(error, Exception):
+            if not isinstance(error, Exception):
                 raise
-            raise step_error(self._stage, error, plain_indices(state.samples)) from error
+            failure = step_error(self._stage, error, plain_indices(state.samples))
+            failure.message += f"\nThe step was in phase {state.phase!r}." if state.phase else ""
+            if failure is error:
+                raise
+            raise failure from error
         finally:
             state.phase = None
             drop_batch(state)
@@ -86,7 +94,7 @@ class Stride:
             if result.weight:
                 self._stage, self.had_weight = "The backward pass", True
                 if hooks.fire("on_backward_begin", state):
-                    self.had_gradients = True  # or at least, their absence is meant
+                    self.had_gradients[updater.prefix] = True  # or at least, their absence is meant
                 else:
                     updater.backward(result, len(group))
             self.tally.add(result, updater.prefix)
@@ -100,10 +108,9 @@ class Stride:
         checks = [updater.check(gradients)] if self.guards or updater.scaler else []
         loss, bad = self.tally.fetch(f"{updater.prefix}loss", checks)
         if any(bad) or (self.guards and not math.isfinite(loss)):
-            updates = self._drop(updater, attempts, loss)
+            updates = self._drop(updater, attempts, loss, any(bad))
         else:
-            updater.streak, self.had_gradients = 0, self.had_gradients or bool(gradients)
-            updates = self._accept(gradients)
+            updates = self._accept(updater, gradients)
         scale = math.prod(state.lr_scale.values())
         rate, self._mark = updater.rate * scale, None
         if updates:
@@ -111,7 +118,9 @@ class Stride:
         state.step, state.samples_seen = state.step + is_last, state.samples_seen + size
         self._finish(updater, schedule, {"loss": loss, "lr": rate}, updates, is_last)
 
-    def _accept(self, gradients: Sequence[Any]) -> bool:
+    def _accept(self, updater: Updater, gradients: Sequence[Any]) -> bool:
+        updater.streak = 0
+        self.had_gradients[updater.prefix] = bool(gradients) or self.had_gradients.get(updater.prefix, False)
         if not self.tally.has_news and self.guards:  # every batch weighed zero
             self.buffers.put_back()
         updates = bool(gradients) and not self.hooks.fire("after_backward", self.state)
@@ -137,19 +146,21 @@ class Stride:
             state.settled = is_last
         self.hooks.fire("on_batch_end", state)
 
-    def _drop(self, updater: Updater, attempts: Sequence[Attempt], loss: float) -> bool:
-        state, streak = self.state, updater.streak + 1
+    def _drop(self, updater: Updater, attempts: Sequence[Attempt], loss: float, overflowed: bool) -> bool:
+        state, streak, scaler = self.state, updater.streak + 1, updater.scaler
         if self.guards:
             self.buffers.put_back()
-        if updater.scaler and (not self.guards or (math.isfinite(loss) and streak < OVERFLOWS_IN_A_ROW)):
-            state.note("overflow", f"fp16 gradients overflowed; the loss scale is now {updater.scaler.get_scale():g}")
+        if scaler and (not self.guards or (math.isfinite(loss) and scaler.get_scale() > LOWEST_LOSS_SCALE)):
+            state.note("overflow", f"fp16 gradients overflowed; the loss scale is now {scaler.get_scale():g}")
             self.tally.commit()
         else:
             self.tally.discard()
+            if scaler and overflowed:  # the scale was not at fault, and a bad sample in each epoch would wear it away
+                scaler.update(scaler.get_scale() / scaler.get_backoff_factor())
             error = blame(state, updater, attempts, loss)
             if not self.hooks.fire("on_nonfinite", state, error):
                 self._skip(error, streak)
-        updater.streak = streak
+            updater.streak = streak
         return False
 
     def _skip(self, error: NonFiniteError, streak: int) -> None:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -77,6 +78,10 @@ class Feed:
         self.remembered = self.memory.read()
         self.epoch = 0
         self._iterator: Iterator[Item] | None = None
+        # What owns loader workers is held from outside, so that the cycle collector never takes their queues before
+        # they are told to end: each would then be waited on for five seconds.
+        self._held: list[Any] = []
+        weakref.finalize(self, self._held.clear)
 
     @property
     def length(self) -> int | None:
@@ -172,7 +177,7 @@ class Feed:
         return self.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._iterator = None
+        self._iterator, self._held[:] = None, []
         vars(self).update({name: state[name] for name in (*self._saved, "epoch") if name in state})
         self.memory.write(self.remembered)
         for generator, own in zip(self.generators, state["owned"]):

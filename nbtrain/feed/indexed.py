@@ -136,10 +136,6 @@ class WorkerFeed(LoaderFeed):
         self.is_cheap_to_reopen = not self.is_persistent
         self.worker_states: dict[int, bytes] = {}
         self._tasks = _Tasks(self)
-        # Held from outside, so that the cycle collector never takes the loader's queues before its workers are
-        # told to end: each would then be waited on for five seconds.
-        self._private: list[DataLoader[Any]] = []
-        weakref.finalize(self, self._private.clear)
 
     def _loader(self) -> DataLoader[Any]:
         kept = ("num_workers", "timeout", "multiprocessing_context", "generator", "prefetch_factor", "pin_memory")
@@ -150,8 +146,8 @@ class WorkerFeed(LoaderFeed):
         )
 
     def _iterate(self, mode: str) -> Iterator[Any]:
-        self._private[:], self._tasks.mode = self._private or [self._loader()], mode
-        return iter(self._private[0])
+        self._held[:], self._tasks.mode = self._held or [self._loader()], mode
+        return iter(self._held[0])
 
     def _respawn(self, spawning: dict[str, Any]) -> None:
         remembered = self.memory.read()
@@ -163,10 +159,10 @@ class WorkerFeed(LoaderFeed):
     def begin(self, epoch: int = 0) -> None:
         super().begin(epoch)
         if not self.is_persistent:
-            self.worker_states, self._private[:] = {}, []
+            self.worker_states, self._held[:] = {}, []
 
     def _open(self, again: bool) -> Iterator[Item]:
-        if self.is_persistent and not self._private:
+        if self.is_persistent and not self._held:
             if self.spawning is None:
                 self.spawning = {"rng": self.opening, "epoch": self.epoch}
             elif not (again and self.spawning["epoch"] == self.epoch):
@@ -205,4 +201,3 @@ class WorkerFeed(LoaderFeed):
         super().load_state_dict(state)
         states = self.worker_states
         self.worker_states = {key: each if isinstance(each, bytes) else pack(each) for key, each in states.items()}
-        self._private.clear()

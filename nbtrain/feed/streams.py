@@ -42,7 +42,7 @@ class ReplayFeed(Feed):
             self.caveat = "its loader has workers that are persistent or out of order, and no indices to steer them by"
 
     def _open(self, again: bool) -> Iterator[Item]:
-        batches = iter(self._iterable)
+        self._held[:] = [batches := iter(self._iterable)]
         if again and self.before_latest is not None and self.consumed:
             for _ in islice(batches, self.consumed - 1):
                 pass
@@ -96,7 +96,7 @@ class StatefulFeed(Feed):
     kind = "own"
 
     def _open(self, again: bool) -> Iterator[Item]:
-        batches = iter(self.data)
+        self._held[:] = [batches := iter(self.data)]
         return ((batch, ()) for batch in batches)
 
     def state_dict(self) -> dict[str, Any]:
