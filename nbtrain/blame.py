@@ -6,14 +6,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import re
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch.nn.parameter import is_lazy
+
+from .checks import count_nonfinite, summarize
 from .errors import NonFiniteError, listed
 from .feed.workers import plain_indices
+from .replay import Outcome, Suspects, replay
 from .state import State
-from .tree import to_cpu
+from .steps import is_row
+from .tracing import Origin
+from .tree import batch_size, to_cpu
 from .update import Updater
 
 # %% auto #0
@@ -28,10 +37,178 @@ class Attempt:
     samples: Sequence[Any]  # its data set indices, if the data has any
     streams: dict[str, Any]  # the random state just before, with that of `state.learner.generators`
 
+# %% ../nbs/blame.ipynb #1a65f51a
+_TARGET = re.compile(r"""\[?['".]?(labels?|targets?|y)\b""")
+
+
+def _is_target(path: str, batch: Any) -> bool:
+    return len(batch) > 1 and path.startswith(f"[{len(batch) - 1}]") if is_row(batch) else bool(_TARGET.match(path))
+
+
+def _cause(origin: Origin, batch: Any, model: torch.nn.Module) -> tuple[str, str]:
+    "The error's `where`, and the words for it."
+    if origin.kind == "batch":
+        where = "target" if _is_target(origin.name, batch) else "input"
+        return where, f"the {where}, batch{origin.name}, is not finite"
+    if origin.kind in ("parameter", "buffer") and not origin.is_meant:
+        return origin.name, f"the {origin.kind} {origin.name} was not finite before the step began"
+    module = origin.site.module
+    where = "loss" if module is None else module or "model"
+    place = "the loss" if module is None else f"module {module}" if module else "the model's own code"
+    place += "" if module is None else f" ({type(model.get_submodule(module)).__name__})"
+    if origin.is_meant:
+        source = f"the {origin.kind} {origin.name}" if origin.kind in ("parameter", "buffer") else origin.name
+        return "loss", f"the infinity that {source or 'a constant'} puts into {place} reached the loss"
+    if origin.kind == "constant":
+        return where, f"{place} used a NaN that came from outside torch's operations, or from an earlier step"
+    verb = "overflowed" if origin.trouble == "overflow" else "gave NaN" if " NaN" in origin.values else "gave infinity"
+    if origin.kind == "backward":
+        return where, f"the gradient of {_operation(origin)} {verb}, in the backward pass of {place}"
+    return where, f"{_operation(origin)} {verb} in {place}" + ", from a mask's infinity" * (origin.trouble == "masked")
+
+
+def _operation(origin: Origin) -> str:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", origin.name)).lower()
+    return {"to_copy": "a cast", "addmm": "a matrix product", "mm": "a matrix product"}.get(name, name)
+
+
+def _evidence(origin: Origin) -> list[str]:
+    lines = [f"at {origin.site.line}"] * bool(origin.site.line and origin.kind != "batch")
+    if origin.kind not in ("forward", "backward"):
+        return [*lines, origin.values]
+    return [*lines, *(f"in:  {each}" for each in origin.inputs), f"out: {origin.values}"]
+
+# %% ../nbs/blame.ipynb #33db25b2
+def _recent_losses(state: State, updater: Updater) -> list[float]:
+    recent = state.history.get(f"step/{updater.prefix}loss", [])[-60:]
+    return [value for value in recent if math.isfinite(value)]
+
+
+def _rise(losses: Sequence[float]) -> tuple[float, float] | None:
+    if not losses:
+        return None
+    earlier = losses[: max(1, len(losses) // 3)]
+    calm, peak = statistics.median(earlier), max(losses[-3:])
+    return (calm, peak) if peak > max(calm + 4 * abs(calm), 2 * max(earlier)) else None
+
+
+def _largest_weight(model: torch.nn.Module) -> float:
+    trained = (p.detach() for p in model.parameters() if p.requires_grad and not is_lazy(p) and p.numel())
+    return max((float(p.to_dense().abs().nan_to_num(0, 0).max()) for p in trained), default=0.0)
+
+
+def _divergence(state: State, losses: Sequence[float], is_local: bool) -> str:
+    "The sign of divergence, if there is one."
+    if rise := _rise(losses):
+        return f"the loss rose from {rise[0]:.3g} to {rise[1]:.3g} in the steps before"
+    if state.step and not is_local and (largest := _largest_weight(state.model)) > 1e4:
+        return f"the weights have grown to {largest:.3g}"
+    return ""
+
+# %% ../nbs/blame.ipynb #d63d4a02
+_REPAIRS: Mapping[str, str] = {
+    "log": "Keep the logarithm's argument above zero, with .clamp_min(1e-8), or use log_softmax or a loss on logits.",
+    "sqrt|pow|norm|std": "A root has no value below zero, and no finite slope at zero. Take it of x.clamp_min(1e-12).",
+    "div|reciprocal": "Keep the divisor away from zero: add a small number to it.",
+    "acos|asin|atanh": "Keep the argument inside (-1, 1), with .clamp(-1 + 1e-6, 1 - 1e-6).",
+    "ctc": "A target is too long for its input. Drop such samples, or use zero_infinity=True.",
+}
+_SLOW_DOWN = "Lower the rate, warm it up, set clip=1.0, or add the Rewind callback."
+_SKIP = 'To pass over such steps, use on_nonfinite="skip".'
+
+
+def _repair(origin: Origin, loss: float) -> str:
+    if origin.kind == "batch":
+        return "Repair or remove those samples; error.batch has the batch."
+    if origin.is_meant:
+        return "See that no target points at a masked place, and that masked places are left out of the loss."
+    if origin.kind in ("parameter", "buffer"):
+        return "Go back to weights that are finite: an earlier checkpoint, or a fresh model."
+    if origin.trouble == "masked":
+        return "Leave at least one place of each row unmasked, or mask with torch.finfo(dtype).min rather than -inf."
+    if origin.trouble == "overflow":
+        if origin.values.startswith("float16"):
+            return 'float16 ends at 65,504. Use precision="bf16", or normalise the data.'
+        if "exp" in origin.name.lower():
+            return "Subtract the maximum before exp, or use logsumexp, softmax or softplus, which do."
+        return "Normalise the inputs and targets, and look for outliers in error.batch."
+    known = (repair for words, repair in _REPAIRS.items() if re.search(words, origin.name.lower()))
+    repair = next(known, "Run error.batch through that code to see it happen.")
+    if math.isfinite(loss) and origin.kind == "forward":
+        repair += " Dropping the value afterwards, as torch.where does, leaves it in the gradient: make the input safe."
+    return repair
+
+
+def _advice(state: State, updater: Updater, origin: Origin | None, loss: float, is_local: bool) -> list[str]:
+    losses = _recent_losses(state, updater)
+    calm = f"the loss before it was steady, near {statistics.median(losses[-10:]):.3g}" if losses else ""
+    if origin and origin.kind == "batch":
+        verdict = "This is bad data, not divergence."
+    elif sign := _divergence(state, losses, is_local):
+        return [f"This looks like divergence, not bad data: {sign}.", _SLOW_DOWN]
+    elif is_local:
+        verdict = (
+            "This looks like bad data, not divergence: the other rows are fine" + f", and {calm}" * bool(calm) + "."
+        )
+    else:
+        verdict = f"Nothing points to divergence: {calm or 'no step of this fit has been finite'}."
+    repairs = [_repair(origin, loss)] if origin else []
+    may_skip = state.loop.stride.on_nonfinite == "raise" and (is_local or not origin)
+    return [verdict, " ".join(repairs + [_SKIP] * may_skip)]
+
+# %% ../nbs/blame.ipynb #a5c8389a
+def _unexplained(state: State, outcomes: Sequence[Outcome], loss: float) -> tuple[str, str, list[str]]:
+    gradients = {name: p.grad for name, p in state.model.named_parameters() if p.grad is not None}
+    bad = [name for name, gradient in gradients.items() if any(count_nonfinite(gradient))]
+    failure = next((outcome.failure for outcome in outcomes if outcome.failure), "")
+    lines = [f"A replay of the step raised {failure}" if failure else "A replay of the step was finite."]
+    listeners = state.loop.hooks.listeners
+    hooks = ("after_outputs", "after_losses", "on_backward_begin")
+    if names := list(dict.fromkeys(name for hook in hooks for name, _ in listeners[hook])):
+        lines.append(f"It ran without callbacks, so look at what these do to the outputs or the loss: {listed(names)}.")
+    else:
+        lines.append("Look for state that changes from call to call, or for a kernel that is not deterministic.")
+    if not (bad and math.isfinite(loss)):
+        return "loss", "the cause is unknown", lines
+    return bad[-1], f"the last parameter that has one is {bad[-1]}", [f"    {summarize(gradients[bad[-1]])}", *lines]
+
+
+def _rows(state: State, updater: Updater, attempt: Attempt, outcome: Outcome) -> list[int]:
+    if outcome.origins[0].trouble == "overflow" and _rise(_recent_losses(state, updater)):
+        return []  # in a run that diverges, it is chance which rows overflow first
+    size = len(attempt.samples) or batch_size(attempt.batch)
+    rows = Suspects(state.learner, updater, attempt.batch, attempt.streams, size).rows(outcome.origins)
+    return rows if len(rows) < size or outcome.origins[0].kind == "batch" or size == 1 else []
+
+
+def _some(noun: str, items: Sequence[Any]) -> str:
+    return f"{noun}{'s' * (len(items) > 1)} {listed(items)}"
+
 
 def blame(state: State, updater: Updater, attempts: Sequence[Attempt], loss: float) -> NonFiniteError:
     "The error for a dropped step, whose buffers are back and whose gradients are still there."
-    samples = plain_indices([sample for attempt in attempts for sample in attempt.samples])
+    outcomes = [replay(state.learner, updater, attempt.batch, attempt.streams) for attempt in attempts]
+    failed = [(attempt, outcome) for attempt, outcome in zip(attempts, outcomes) if outcome.origins]
+    found = [(attempt, _rows(state, updater, attempt, outcome)) for attempt, outcome in failed]
+    attempt, rows = found[0] if found else (attempts[0], [])
+    origin = failed[0][1].origins[0] if failed else None
+    if origin:
+        (where, cause), lines = (
+            _cause(origin, attempt.batch, state.model),
+            [f"    {each}" for each in _evidence(origin)],
+        )
+    else:
+        where, cause, lines = _unexplained(state, outcomes, loss)
+
+    samples: list[Any] = []
+    for each, own in found or [(each, []) for each in attempts]:
+        samples += plain_indices([each.samples[row] for row in own] if own and len(each.samples) else each.samples)
     what = "A gradient was not finite" if math.isfinite(loss) else f"The loss was {loss}"
-    message = f"{what}, so the step was dropped." + (f" It held samples {listed(samples)}." if samples else "")
-    return NonFiniteError(message, samples, "loss", to_cpu(attempts[0].batch))
+    culprit = f", for {_some('sample', samples) if samples else _some('row', rows)}" if rows else ""
+    if rows and samples:
+        lines.insert(0, f"    in {_some('row', rows)} of the batch")
+    elif samples:
+        lines.append(f"No sample stands out. The batch held {_some('sample', samples)}.")
+    lines = [f"{what}: {cause}{culprit}.", *lines, *_advice(state, updater, origin, loss, bool(rows))]
+    lines.append("The step was dropped: it changed no weight, buffer or optimizer state.")
+    return NonFiniteError("\n".join(filter(None, lines)), samples, where, to_cpu(attempt.batch))
