@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from .checks import summarize
 from .devices import read
 from .errors import NonFiniteError
 from .optimizers import names_of
@@ -46,10 +47,12 @@ class GradientCheck:
 
 # %% ../nbs/guard.ipynb #7e197210
 class Buffers:
-    "Remembers the buffers of `model`, also ones that its forward pass replaces with new tensors."
+    "Remembers the buffers of `models`, also ones that a forward pass replaces with new tensors."
 
-    def __init__(self, model: nn.Module) -> None:
-        self.slots = [(module._buffers, name) for module in model.modules() for name in module._buffers]
+    def __init__(self, *models: nn.Module) -> None:
+        modules = list(dict.fromkeys(module for model in models for module in model.modules()))
+        self.slots = [(module._buffers, name) for module in modules for name in module._buffers]
+        self.lazy: list[Any] = [module for module in modules if hasattr(module, "reset_running_stats")]
         self.tensors: list[Any] = []
         self.kinds: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []  # copies and originals, by type
 
@@ -65,10 +68,14 @@ class Buffers:
                     kinds.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
             self.kinds = [([torch.empty_like(tensor) for tensor in kind], kind) for kind in kinds.values()]
             self.tensors, self.shapes = tensors, shapes
+            self.lazy = [module for module in self.lazy if any(map(is_lazy, module.buffers(recurse=False)))]
         for copies, originals in self.kinds:
             torch._foreach_copy_(copies, originals)
 
     def put_back(self) -> None:
+        for module in self.lazy if self.tensors else ():  # it had no statistics to copy
+            if not any(map(is_lazy, module.buffers(recurse=False))):
+                module.reset_running_stats()
         for (owner, name), tensor in zip(self.slots, self.tensors):
             owner[name] = tensor
         for copies, originals in self.kinds:
@@ -107,9 +114,13 @@ def check_learned(model: nn.Module, optimizers: Mapping[str, Any], exempt: Mappi
     "Raise if more values are not finite than `exempt`, an earlier `nonfinite_counts`, allows."
     for (name, kind), count in nonfinite_counts(model, optimizers).items():
         if count > exempt.get((name, kind), 0):
+            what, repair = f"An update overflowed the {kind} of {name}", "lower the rate or set clip="
+            if kind == "buffer":
+                what, repair = f"A forward pass overflowed the buffer {name}", "look for huge inputs, or lower the rate"
+            tensor = next(each for *key, each in _learned(model, optimizers) if key == [name, kind])
             raise NonFiniteError(
-                f"An update overflowed the {kind} of {name}: {count:,} values are not finite, though the loss and "
-                "gradients were. No checkpoint takes this state. Go back to an earlier one, with "
-                "trainer.restore(error.run.best or error.run.last), and lower the rate or set clip=.",
+                f"{what}, though the loss and gradients were finite.\n    {summarize(tensor)}\n"
+                "No checkpoint takes this state. Go back to an earlier one, if there is any, with "
+                f"trainer.restore(error.run.best or error.run.last), and {repair}.",
                 where=name,
             )
