@@ -33,6 +33,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                'nbtrain.blame._repair': ('blame.html#_repair', 'nbtrain/blame.py'),
                                'nbtrain.blame._rise': ('blame.html#_rise', 'nbtrain/blame.py'),
                                'nbtrain.blame._rows': ('blame.html#_rows', 'nbtrain/blame.py'),
+                               'nbtrain.blame._size': ('blame.html#_size', 'nbtrain/blame.py'),
                                'nbtrain.blame._some': ('blame.html#_some', 'nbtrain/blame.py'),
                                'nbtrain.blame._unexplained': ('blame.html#_unexplained', 'nbtrain/blame.py'),
                                'nbtrain.blame.blame': ('blame.html#blame', 'nbtrain/blame.py')},

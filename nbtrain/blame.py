@@ -108,7 +108,8 @@ def _divergence(state: State, losses: Sequence[float], is_local: bool) -> str:
 # %% ../nbs/blame.ipynb #d63d4a02
 _REPAIRS: Mapping[str, str] = {
     "log": "Keep the logarithm's argument above zero, with .clamp_min(1e-8), or use log_softmax or a loss on logits.",
-    "sqrt|pow|norm|std": "A root has no value below zero, and no finite slope at zero. Take it of x.clamp_min(1e-12).",
+    "sqrt|pow|norm": "A root has no value below zero, and no finite slope at zero. Take it of x.clamp_min(1e-12).",
+    "std|^var": "A deviation needs two values that differ. Drop a last batch of one, or use (x.var() + 1e-12).sqrt().",
     "div|reciprocal": "Keep the divisor away from zero: add a small number to it.",
     "acos|asin|atanh": "Keep the argument inside (-1, 1), with .clamp(-1 + 1e-6, 1 - 1e-6).",
     "ctc": "A target is too long for its input. Drop such samples, or use zero_infinity=True.",
@@ -153,7 +154,7 @@ def _advice(state: State, updater: Updater, origin: Origin | None, loss: float, 
     else:
         verdict = f"Nothing points to divergence: {calm or 'no step of this fit has been finite'}."
     repairs = [_repair(origin, loss)] if origin else []
-    may_skip = state.loop.stride.on_nonfinite == "raise" and (is_local or not origin)
+    may_skip = state.loop.stride.on_nonfinite == "raise" and (is_local or bool(losses))
     return [verdict, " ".join(repairs + [_SKIP] * may_skip)]
 
 # %% ../nbs/blame.ipynb #a5c8389a
@@ -173,10 +174,14 @@ def _unexplained(state: State, outcomes: Sequence[Outcome], loss: float) -> tupl
     return bad[-1], f"the last parameter that has one is {bad[-1]}", [f"    {summarize(gradients[bad[-1]])}", *lines]
 
 
+def _size(attempt: Attempt) -> int:
+    return len(attempt.samples) or batch_size(attempt.batch)
+
+
 def _rows(state: State, updater: Updater, attempt: Attempt, outcome: Outcome) -> list[int]:
     if outcome.origins[0].trouble == "overflow" and _rise(_recent_losses(state, updater)):
         return []  # in a run that diverges, it is chance which rows overflow first
-    size = len(attempt.samples) or batch_size(attempt.batch)
+    size = _size(attempt)
     rows = Suspects(state.learner, updater, attempt.batch, attempt.streams, size).rows(outcome.origins)
     return rows if len(rows) < size or outcome.origins[0].kind == "batch" or size == 1 else []
 
@@ -209,6 +214,7 @@ def blame(state: State, updater: Updater, attempts: Sequence[Attempt], loss: flo
         lines.insert(0, f"    in {_some('row', rows)} of the batch")
     elif samples:
         lines.append(f"No sample stands out. The batch held {_some('sample', samples)}.")
-    lines = [f"{what}: {cause}{culprit}.", *lines, *_advice(state, updater, origin, loss, bool(rows))]
+    advice = _advice(state, updater, origin, loss, is_local=0 < len(rows) < _size(attempt))
+    lines = [f"{what}: {cause}{culprit}.", *lines, *advice]
     lines.append("The step was dropped: it changed no weight, buffer or optimizer state.")
     return NonFiniteError("\n".join(filter(None, lines)), samples, where, to_cpu(attempt.batch))

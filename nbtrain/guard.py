@@ -51,7 +51,8 @@ class Buffers:
 
     def __init__(self, *models: nn.Module) -> None:
         modules = list(dict.fromkeys(module for model in models for module in model.modules()))
-        self.slots = [(module._buffers, name) for module in modules for name in module._buffers]
+        # A scripted module's buffers are not a dict: they have no `get`, and cannot be iterated.
+        self.slots = [(module._buffers, name) for module in modules for name, _ in module._buffers.items()]
         self.lazy: list[Any] = [module for module in modules if hasattr(module, "reset_running_stats")]
         self.tensors: list[Any] = []
         self.kinds: list[tuple[list[torch.Tensor], list[torch.Tensor]]] = []  # copies and originals, by type
@@ -59,7 +60,7 @@ class Buffers:
     def remember(self) -> None:
         if not self.slots:
             return
-        tensors = [owner.get(name) for owner, name in self.slots]
+        tensors = [owner[name] if name in owner else None for owner, name in self.slots]  # noqa: SIM401
         shapes = [None if each is None or is_lazy(each) else (id(each), each.shape) for each in tensors]
         if not self.tensors or shapes != self.shapes:  # type: ignore[has-type]
             kinds: dict[Any, list[torch.Tensor]] = {}

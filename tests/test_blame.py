@@ -174,6 +174,13 @@ def test_log_of_zero_in_the_loss():
     assert blamed(error) == ("loss", [20]) and "targets.log()" in str(error)
 
 
+def test_a_last_batch_of_one():
+    data = Batches(*toy_data(9), batch_size=8)
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        error = failure(nn.Linear(4, 1), data, lambda outputs, _: outputs.std())
+    assert blamed(error) == ("loss", [8]) and "batch of one" in str(error) and "other rows" not in str(error)
+
+
 def test_a_huge_but_finite_target():
     x, y = torch.randn(48, 4), torch.randn(48, 3)
     y[9] = 1e30

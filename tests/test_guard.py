@@ -99,6 +99,21 @@ def test_after_the_data_is_repaired_the_fit_resumes_as_if_it_had_been_good(preci
     assert_same(learned(trainer), learned(good))
 
 
+def test_buffers_that_are_replaced_or_belong_to_the_loss():
+    class Running(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.zeros(()))
+
+        def forward(self, x, y=None):
+            self.level = 0.9 * self.level + 0.1 * x.detach().mean()
+            return x if y is None else F.cross_entropy(x - self.level, y)
+
+    model, loss = nn.Sequential(Running(), toy_model()), Running()
+    run = guarded(model, loss, on_nonfinite="skip").fit(spoiled(20), epochs=1)
+    assert len(run.events) == 1 and model[0].level.isfinite() and loss.level.isfinite()
+
+
 def test_skip_is_the_fit_without_that_batch(tmp_path, capsys):
     def trainer(**options):
         return guarded(nn.Sequential(*toy_model()[:3], toy_model()[4]), metrics={"acc": accuracy}, **options)
@@ -146,6 +161,12 @@ def test_fp16_overflows_are_expected_but_not_without_end():
     with pytest.raises(NonFiniteError, match="gradient was not finite"):
         trainer.fit(batches(), steps=50, callbacks=[Spoil(range(99), nan_gradient)])
     assert same_weights(trainer.model, toy_model())
+
+
+def test_expected_overflows_do_not_lengthen_a_streak_of_skips():
+    callbacks = [Spoil(range(12), lambda loss: loss * 1e5), Spoil([10], nan_loss)]
+    run = guarded(precision="fp16", on_nonfinite="skip").fit(batches(), steps=14, callbacks=callbacks)
+    assert [event["kind"] for event in run.events].count("skip") == 1
 
 
 @pytest.mark.parametrize("mode", ["raise", "skip"])
@@ -219,3 +240,22 @@ def test_a_lazy_model_that_fails_at_its_first_step():
     model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Linear(8, 3))
     run = guarded(model, on_nonfinite="skip").fit(spoiled(0), epochs=1)
     assert len(run.events) == 1 and model[1].running_mean.isfinite().all()
+
+
+def test_bad_data_does_not_wear_down_the_loss_scale():
+    run = guarded(precision="fp16", on_nonfinite="skip").fit(spoiled(20), epochs=20)
+    assert run.last["scaler"]["main"]["scale"] >= 2**12
+
+
+def test_a_gradient_that_no_loss_scale_cures_is_blamed_in_the_end():
+    with pytest.raises(NonFiniteError, match="gradient was not finite"):
+        guarded(precision="fp16").fit(batches(), steps=80, callbacks=[Spoil(range(0, 80, 2), nan_gradient)])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model():
+    model = torch.jit.script(toy_model())
+    with pytest.raises(NonFiniteError, match="for sample 3"):
+        guarded(model).fit(spoiled(3), epochs=1)
+    assert same_weights(model, toy_model())
+    assert guarded(model, on_nonfinite="skip").fit(spoiled(3), spoiled(), epochs=2).status == "finished"

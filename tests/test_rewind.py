@@ -58,6 +58,11 @@ def test_it_goes_back_and_passes_over_the_batches(factor, options):
     assert trainer.fit(steps=1).history["step/lr"] == [1e-3]
 
 
+def test_a_kept_state_can_be_gone_back_to_twice():
+    trainer, _ = fit(Scale({11: math.nan, 14: math.nan}), Rewind(every=5), steps=15)
+    assert_same(learned(trainer), learned(fit(steps=5)[0]))
+
+
 def test_back_to_the_start_clears_the_optimizer():
     trainer, _ = fit(Scale({3: math.nan}), Rewind(), steps=4)
     assert_same(learned(trainer), learned(make_trainer()))
