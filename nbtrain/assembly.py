@@ -173,5 +173,7 @@ def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
     job.settings = job.settings or settings_of_fit(
         loop, schedule=job.schedule if callable(job.schedule) else None, **given
     )
+    if isinstance(job.lr, Mapping):  # as it was written, rather than by group
+        job.settings["lr"] = describe(job.lr)
     loop.settings, loop.id = job.settings, job.id
     return loop

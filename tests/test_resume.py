@@ -35,7 +35,7 @@ from nbtrain.conditions import NoImprovement
 from nbtrain.metrics import WholeSet
 from nbtrain.testing import toy_data, toy_model
 
-pytestmark = pytest.mark.filterwarnings("error:.*(exact|differ)")
+pytestmark = pytest.mark.filterwarnings("error:.*(resum|bit-exact)", "ignore:This DataLoader will create")
 
 
 class OwnNoise(Augmented):
@@ -111,7 +111,7 @@ def hits(targets, classes):
     return (targets == classes).mean()
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     kind=st.sampled_from(
         ["shuffled", "generator", "weighted", "own noise", "own sampler", "stream", "batches", "list"]

@@ -1,0 +1,62 @@
+"""Stored runs keep opening. A fixture is never rewritten: a new format version gets one of its own.
+
+python tests/test_stored_runs.py   writes the current version's, if it is missing
+"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from support import PauseAt, loader, make_trainer
+
+from nbtrain import EarlyStopping, accuracy, load_checkpoint, load_run, one_cycle
+from nbtrain.checkpoint.store import FORMAT_VERSION
+from nbtrain.testing import toy_model
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def script(folder, strike=None):
+    notes = {}
+    options = {"metrics": {"acc": accuracy}, "extra_state": {"notes": notes}, "callbacks": [strike]}
+    trainer = make_trainer(dir=folder, resume=True, **options)
+    notes["fold"] = 3 if strike else None
+    trainer.fit(loader(num_workers=1), loader(seed=1), epochs=1, lr=0.05, name="first")
+    stopping = EarlyStopping(patience=5, restore_best=True)
+    trainer.fit(epochs=2, lr=0.01, schedule=one_cycle(), callbacks=[stopping], name="second")
+    return trainer, notes
+
+
+def test_the_current_version_has_a_fixture():
+    assert (FIXTURES / f"format-{FORMAT_VERSION}").is_dir()
+
+
+@pytest.fixture
+def version_1(tmp_path):
+    return Path(shutil.copytree(FIXTURES / "format-1", tmp_path / "run"))
+
+
+def test_version_1_opens_whole(version_1):
+    run = load_run(version_1)
+    assert (run.name, run.status, run.parent.name, run.parent.status) == ("second", "interrupted", "first", "finished")
+    assert (run.settings["epochs"], run.best.step, run.last.step, len(run.history["step/loss"])) == (2, 10, 12, 7)
+    assert run.preflight.passed and "valid/acc" in run.summary()
+    assert run.history["step/loss"] == load_checkpoint(version_1)["history"]["step/loss"]["values"].tolist()
+    for path in version_1.rglob("*.ckpt"):
+        toy_model().load_state_dict(torch.load(path, weights_only=True)["model"])
+
+
+@pytest.mark.filterwarnings("ignore:This fit resumes, but may not be bit-exact: (torch|threads) was")
+def test_version_1_resumes(version_1, tmp_path):
+    (trainer, notes), (fresh, _) = script(version_1), script(tmp_path / "fresh")
+    assert notes == {"fold": 3} and trainer.runs[1].history["step"] == [10, 15]
+    # Close rather than equal: the fixture may come from another processor, or another torch.
+    assert trainer.runs[1].history["step/loss"] == pytest.approx(fresh.runs[1].history["step/loss"][:], rel=1e-2)
+
+
+if __name__ == "__main__" and not (folder := FIXTURES / f"format-{FORMAT_VERSION}").exists():
+    with suppress(KeyboardInterrupt):
+        script(folder, PauseAt(12))
+    (folder / ".nbtrain.lock").unlink()
