@@ -105,6 +105,8 @@ def hooks_of(callback: Any) -> dict[str, Callable[..., Any]]:
     title = type(callback).__name__
     if isinstance(callback, type):
         raise ConfigError(f"A callback must be an instance: write {callback.__name__}(), with the brackets.")
+    if not isinstance(getattr(callback, "order", 0), int | float):
+        raise ConfigError(f"{title}.order says when it runs, so it must be a number. Give yours another name.")
     hooks = {}
     for name in dir(callback):
         if name.startswith("_") or not _looks_like_hook(name) or not callable(method := getattr(callback, name)):

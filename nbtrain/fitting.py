@@ -82,13 +82,15 @@ class Fitter:
         self.head: Run | None = None  # the run that the learner's state comes from
         self.state: State | None = None  # of the fit that is running
 
+    def require_idle(self) -> None:
+        "Refuse what cannot be done during a fit."
+        if self.state is not None:
+            raise ConfigError("This trainer is in the middle of a fit. A callback has state.stop and state.restore.")
+
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         "One fit at a time, for this trainer and for its folder."
-        if self.state is not None:
-            raise ConfigError(
-                "This trainer is in the middle of a fit. From a callback, use state.stop or state.restore."
-            )
+        self.require_idle()
         try:
             with locked(self.setup.dir) if self.setup.dir else nullcontext():
                 yield

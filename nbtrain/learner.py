@@ -82,7 +82,7 @@ def state_of(name: str, thing: Any) -> Any:
     if isinstance(thing, torch.Tensor | MutableMapping | MutableSequence):
         return thing
     raise ConfigError(
-        f"extra_state[{name!r}] is a {type(thing).__name__}, which cannot be restored in place. "
+        f"{name!r} is a {type(thing).__name__}, which cannot be restored in place. "
         "Give it state_dict and load_state_dict, or keep it in a dict."
     )
 

@@ -66,8 +66,8 @@ def restore(states: dict[str, Any], generators: Sequence[Any] = ()) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
-    for device, state in zip(range(torch.cuda.device_count()), states.get("cuda", ())):
-        torch.cuda.set_rng_state(state, device)
+    if states.get("cuda"):
+        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
     if _HAS_MPS and "mps" in states:
         torch.mps.set_rng_state(states["mps"])
     for generator, state in zip(generators, states["owned"]):

@@ -120,7 +120,9 @@ class Schedule:
         "A step is done."
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
             vars(self.optimizer)["_opt_called"] = True  # a dropped first step is no reason for torch to warn
-            self.scheduler.step()
+            # A stream may have more batches than its length says; one-cycle then stays at its end.
+            if not (self.is_made_here and _is_at_end(self.scheduler)):
+                self.scheduler.step()
 
     def judge(self, value: float | None) -> None:
         "A validation is done, with this `value` of the monitored key."
@@ -139,6 +141,10 @@ class Schedule:
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if state is not None:
             self.scheduler.load_state_dict(state)
+
+
+def _is_at_end(scheduler: Any) -> bool:
+    return isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps - 1
 
 
 def _make(schedule: Callable[..., Any], optimizer: Optimizer, total_steps: int | None) -> Any:

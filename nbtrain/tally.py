@@ -16,10 +16,11 @@ import torch
 
 from .devices import read
 from .errors import ConfigError, EventError, Failure
-from .tree import map_leaves, outline, to_device
+from .metric_state import load_metric_state, metric_state
+from .tree import map_leaves, outline
 
 # %% auto #0
-__all__ = ['Result', 'scalar', 'named_metrics', 'directions_of', 'Tally', 'metric_state']
+__all__ = ['Result', 'scalar', 'is_object', 'named_metrics', 'directions_of', 'Tally']
 
 # %% ../nbs/tally.ipynb #f5c6b1dc
 @dataclass(slots=True)
@@ -44,7 +45,8 @@ def scalar(value: Any) -> Any:
     return value.item() if getattr(value, "size", None) == 1 else None
 
 # %% ../nbs/tally.ipynb #37021cad
-def _is_object(metric: Any) -> bool:
+def is_object(metric: Any) -> bool:
+    "Whether `metric` has update, compute and reset."
     return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
 
 
@@ -60,7 +62,7 @@ def named_metrics(metrics: Any) -> dict[str, Any]:
     for name, metric in metrics.items():
         if not isinstance(name, str) or name in ("", "loss"):
             raise ConfigError(f'A metric cannot be called {name!r}: its name is some text other than "loss".')
-        if isinstance(metric, type) or not (callable(metric) or _is_object(metric)):
+        if isinstance(metric, type) or not (callable(metric) or is_object(metric)):
             raise ConfigError(
                 f"The metric {name!r} must be a function of (outputs, targets), or an instance with update, compute "
                 f"and reset; it is {metric!r}."
@@ -102,9 +104,9 @@ class Tally:
         self.functions = {}
         for name, metric in metrics.items():
             function, options = (metric.func, metric.keywords) if isinstance(metric, partial) else (metric, {})
-            if (ratio := getattr(function, "ratio", None)) is not None and not _is_object(metric):
+            if (ratio := getattr(function, "ratio", None)) is not None and not is_object(metric):
                 self.functions[name] = (partial(ratio.parts, **options), ratio.finish)
-            elif not _is_object(metric):
+            elif not is_object(metric):
                 self.functions[name] = (metric, None)
         self.discard()
 
@@ -221,30 +223,4 @@ class Tally:
         self.reset()
         self.totals = state["totals"]
         for key, saved in state["objects"].items():
-            _load_metric(self._object(*self._split(key)), saved, self.device)
-
-# %% ../nbs/tally.ipynb #44e11a54
-def _is_data(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple | set):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float | str | None) or hasattr(value, "dtype")
-
-
-def metric_state(metric: Any) -> Any:
-    "What `metric` has seen since it was reset."
-    if hasattr(metric, "metric_state"):
-        parts = [part for part in metric.modules() if hasattr(part, "update_count")]
-        return [{**part.metric_state, "_update_count": part.update_count} for part in parts]
-    if hasattr(metric, "load_state_dict") and not isinstance(metric, torch.nn.Module):
-        return metric.state_dict()
-    return {name: value for name, value in getattr(metric, "__dict__", {}).items() if _is_data(value)}
-
-
-def _load_metric(metric: Any, saved: Any, device: torch.device) -> None:
-    if hasattr(metric, "metric_state"):
-        for part, own in zip([part for part in metric.modules() if hasattr(part, "update_count")], saved):
-            vars(part).update(to_device(own, device))
-    elif hasattr(metric, "load_state_dict") and not isinstance(metric, torch.nn.Module):
-        metric.load_state_dict(saved)
-    else:
-        vars(metric).update(saved)
+            load_metric_state(self._object(*self._split(key)), saved, self.device)

@@ -31,6 +31,7 @@ from .fitting import Fitter, load_callbacks, tentatively
 from .learner import Learner
 from .optimizers import build_optimizer, check_rate, follow, set_rate
 from .preflight.gate import Gate
+from .rate_finder import RateSweep, find_rate
 from .run import Run
 from .state import State
 from .steps import PRECISIONS, Stepper
@@ -235,8 +236,7 @@ class Trainer:
 
     def restore(self, checkpoint: Any) -> None:
         "Go back to a checkpoint (or its file, or a run's last): weights, optimizer, counters and random state."
-        if self._fitter.state is not None:
-            raise ConfigError("This trainer is in the middle of a fit. From a callback, use state.restore.")
+        self._fitter.require_idle()
         self._follow_model()
         self._restore(_checkpoint(checkpoint))
 
@@ -253,6 +253,7 @@ class Trainer:
 
     def check(self, train: Iterable[Any], valid: Iterable[Any] | None = None, **fit_arguments: Any) -> Any:
         "The preflight's report on the fit that these arguments describe. It never raises for a finding."
+        self._fitter.require_idle()
         given = inspect.signature(self.fit).bind(train, valid, **fit_arguments)
         given.apply_defaults()
         amounts = [given.arguments[unit] for unit in ("epochs", "steps", "minutes")]
@@ -260,6 +261,19 @@ class Trainer:
         others = [given.arguments[name] for name in ("lr", "schedule", "valid_every", "callbacks", "name")]
         with tentatively(self._learner), rng.preserved():
             return self._fitter.gate.inspect(self._fitter.assemble(self._job(train, valid, budget, *others)).state)
+
+    def lr_find(
+        self,
+        train: Iterable[Any],
+        *,
+        low: float = 1e-6,  # the first rate to try
+        high: float = 10.0,  # the last, unless the loss explodes sooner
+        steps: int = 100,
+    ) -> RateSweep:
+        "Try rising rates, and suggest one. The model, the optimizer and the random streams are left as they were."
+        self._fitter.require_idle()
+        self._follow_model()
+        return find_rate(self._setup, self._learner, train, low, high, steps)
 
     def _onlooker(self) -> tuple[State, Dispatcher]:
         self.model.to(self.device)

@@ -12,7 +12,7 @@ import torch
 
 from . import rng
 from .callback import Dispatcher
-from .errors import ConfigError, TrainingError, step_error
+from .errors import ConfigError, TrainingError, release, step_error
 from .feed.base import Feed
 from .feed.workers import plain_indices
 from .modes import buffers_kept
@@ -54,6 +54,7 @@ def measure(
             except TrainingError:
                 raise
             except Exception as error:
+                release(error)
                 raise step_error("A validation step", error, plain_indices(samples)) from error
             finally:
                 state.phase = None
@@ -83,6 +84,7 @@ def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any
             except TrainingError:
                 raise
             except Exception as error:
+                release(error)
                 failure = step_error("Predicting", error, plain_indices(state.samples))
                 if step is None:
                     failure.message += (

@@ -329,3 +329,20 @@ def test_what_is_printed(capsys):
     make_trainer(progress="bar").fit(batches(), batches(), epochs=2)
     out, err = capsys.readouterr()
     assert out.count("valid/loss") == 2 and "/10 [00:00<" in err
+
+
+def test_one_cycle_survives_a_stream_that_is_longer_than_it_says():
+    class Longer:
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return iter(batches())
+
+    rates = make_trainer().fit(Longer(), epochs=2, schedule=one_cycle()).history["step/lr"]
+    assert len(rates) == 10 and rates[-1] == rates[-3] == min(rates) > 0
+
+
+def test_a_sampler_may_be_an_array_of_indices():
+    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 8, sampler=np.arange(8, 32))
+    assert make_trainer().fit(data, epochs=1).history["step"] == [3]

@@ -19,7 +19,9 @@ from .shelf import Shelf
 from .store import Checkpoint
 from ..conditions import Condition, Every
 from ..errors import CheckpointError, ConfigError, NonFiniteError, is_poisoned
+from ..metric_state import metric_state
 from ..state import State
+from ..tally import is_object
 
 # %% auto #0
 __all__ = ['SAVING', 'Checkpoints', 'Snapshots']
@@ -63,6 +65,8 @@ class Checkpoints(Callback):
         self.when.start(state)
         if isinstance(self.shelf, Shelf):  # now, rather than at the first save
             encode(state.loop.state_dict())
+            metrics = {name: each for name, each in state.loop.tally.metrics.items() if is_object(each)}
+            encode({name: metric_state(each) for name, each in metrics.items()}, "metrics")
 
     def on_batch_end(self, state: State) -> None:
         self._consider(state, "on_batch_end")

@@ -82,9 +82,12 @@ def fingerprint(data: Any) -> dict[str, Any]:
         facts |= {"samples": data.rows, "batch_size": data.batch_size, "shuffle": data.shuffle}
         parts = {f"contents.{index}": column for index, column in enumerate(data.columns)}
     elif isinstance(data, DataLoader):
-        sampler = getattr(data.batch_sampler, "sampler", data.batch_sampler) or data.sampler
+        sampler = (
+            data.sampler if data.batch_sampler is None else getattr(data.batch_sampler, "sampler", data.batch_sampler)
+        )
+        is_list = isinstance(sampler, list | range | np.ndarray)
         facts |= {"samples": _length(data.dataset), "batch_size": data.batch_size, "sampler": type(sampler).__name__}
-        parts = {"contents": data.dataset, "contents.order": getattr(sampler, "indices", None)}
+        parts = {"contents": data.dataset, "contents.order": getattr(sampler, "indices", sampler if is_list else None)}
     for path, part in parts.items():
         facts |= _contents(part, path, _length(part) or 2)
     return facts
