@@ -64,7 +64,7 @@ def _chart(stories: Mapping[str, Story], title: str, keys: Sequence[str]) -> Cha
         for key in [key for key in own if key not in per_step] if validated else per_step or own:
             is_aside = bool(validated) and key not in validated
             for curve in curves_of(story, key, color, "" if is_aside else name, blur=blur):
-                chart.curves.append(replace(curve, style="dashes") if is_aside and curve.style != "noise" else curve)
+                chart.curves.append(replace(curve, style="dashes") if is_aside and curve.is_line else curve)
             chart.stars += star_of(story, key, color) if key in validated else []
     if any(curve.style == "dashes" for curve in chart.curves):
         chart.axis = "step   (solid: valid, dashed: train)"
@@ -131,7 +131,7 @@ class Comparison:
         return page.card(
             page.image(*self.plot().picture(), f"The curves of {', '.join(self.runs)}"),
             page.table(values[0], values[1:], winner),
-            page.table(settings[0], settings[1:]) if self.settings else page.note(_SAME),
+            page.table(settings[0], settings[1:], kind="words") if self.settings else page.note(_SAME),
         )
 
 

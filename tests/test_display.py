@@ -157,7 +157,7 @@ def test_the_tabs(outputs, clock, unpainted):
 
     clock.seconds = 0.6
     trainer_with(clock, drawn := Drawn(), Empty(), view := Widget()).fit(*data(), epochs=3)
-    assert drawn.titles[0] == "loss" and set(drawn.titles) == {"loss", "acc", "lr", "norm", "Drawn"}
+    assert drawn.titles == ("loss", "acc", "lr", "Drawn", "norm")
     for words in ("epoch 3 of 3", "left", "samples/s", "★ best", "interrupt the kernel"):
         assert words in drawn.words
     assert outputs[-1][0]["text/html"].count("<img") == 2 and all(each.comm is None for each in view._made)

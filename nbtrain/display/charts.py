@@ -86,12 +86,10 @@ def topics(stories: Iterable[Story], asked: Sequence[str] = ()) -> dict[str, lis
 def rate_jumps(rates: np.ndarray) -> np.ndarray:
     "The positions at which `rates` change suddenly."
     with np.errstate(all="ignore"):
-        moved = np.flatnonzero(rates[1:] != rates[:-1])
-        if len(moved) > BUCKETS:  # a schedule: look only at the largest moves
-            ratio = rates[1:] / rates[:-1]
-            moved = np.flatnonzero((ratio < 0.99) | (ratio > 1.01))
+        ratio = rates[1:] / rates[:-1]
+        moved = np.flatnonzero((ratio < 0.99) | (ratio > 1.01))
         around = np.abs(np.diff(rates[np.clip(moved[:, None] + [-1, 0, 1, 2], 0, len(rates) - 1)]))
-    return moved[(around[:, 1] > 5 * around[:, [0, 2]].max(axis=1)) & (around[:, 1] > 0.01 * rates[moved])] + 1
+    return moved[around[:, 1] > 5 * around[:, [0, 2]].max(axis=1)] + 1
 
 
 def marks_of(line: Sequence[Story], first: float = 0) -> dict[str, list[float]]:
@@ -120,9 +118,13 @@ class Curve:
     x: np.ndarray
     y: np.ndarray
     color: int
-    style: str = "line"  # or "dots", "dashes", or "noise" for what a line is the average of
+    style: str = "line"  # "dots", "dashes", or what a line is the average of: "noise", or the outline of a "band"
     label: str = ""
     is_past: bool = False  # of an earlier fit
+
+    @property
+    def is_line(self) -> bool:
+        return self.style not in ("noise", "band")
 
 
 @dataclass
@@ -148,9 +150,11 @@ def curves_of(story: Story, key: str, color: int, label: str, first: float = 0, 
     x, low, mean, high = thin(series, before, story.until)
     is_rate, is_thinned = _topic(key) == (2, "lr"), not np.array_equal(low, high, equal_nan=True)
     is_noisy = key.startswith("step/") and not is_rate
-    if len(x) and (is_noisy or is_thinned):
-        extremes = (x.repeat(2), np.column_stack([low, high]).ravel()) if is_thinned else (x, mean)
-        yield Curve(*extremes, color, "noise")
+    if is_thinned:
+        kept = np.isfinite(low)
+        yield Curve(np.r_[x[kept], x[kept][::-1]], np.r_[high[kept], low[kept][::-1]], color, "band")
+    elif is_noisy and len(x):
+        yield Curve(x, mean, color, "noise")
     if len(x):
         style = "dots" if len(x) == 1 or (len(x) <= 40 and not key.startswith("step/")) else "line"
         reach = min(len(x) // 4, int(len(x) * blur / 2 / max(1, x[-1] - x[0])))
@@ -180,7 +184,7 @@ def chart_of(story: Story, title: str, keys: Sequence[str], first: float = 0) ->
             for each in line
             for curve in curves_of(each, key, color, label, first, blur)
         ]
-        for old, new in pairwise(curve for curve in own if curve.style != "noise"):  # join each fit to the next
+        for old, new in pairwise(curve for curve in own if curve.is_line):  # join each fit to the next
             chart.curves.append(Curve(np.r_[old.x[-1], new.x[0]], np.r_[old.y[-1], new.y[0]], color, is_past=True))
         chart.curves += own
         chart.stars += star_of(story, key, color) if source == "valid" else []

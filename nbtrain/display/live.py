@@ -97,7 +97,7 @@ class Live(Result):
                 self._callbacks = panels_of(state)
                 self._write(state, story_of_state(state))
                 self._open(state)
-                shares = (0.005, 0.022, 0.013) if self._callbacks else (0.005, 0.035)
+                shares = (0.004, 0.027, 0.009) if self._callbacks else (0.004, 0.036)
                 self._paces = [Pace(share, gap) for share, gap in zip(shares, (self.GAP, 0.5, 1.0))]
                 self._due = 0.0
 

@@ -39,6 +39,7 @@ div.nbt .wide table{width:auto;margin:4px 0;border:0;border-collapse:collapse;ta
 div.nbt .wide table tr{background:none;border:0}
 div.nbt .wide table :is(td,th){padding:2px 12px;border:0;background:none;color:inherit}
 div.nbt .wide table :is(td,th){font-size:12px;text-align:right;white-space:nowrap}
+div.nbt .wide.words table :is(td,th){text-align:left;white-space:normal}
 div.nbt .wide table thead th{border-bottom:1px solid #8886;font-weight:600}
 div.nbt .wide table tbody tr.best{background:#f9731626;font-weight:600}
 </style>"""
@@ -88,7 +89,7 @@ def heading(name: str, status: str, words: str) -> str:
     return f'<p><b class="name">{text(name)}</b> {tag} {text(words)}</p>'
 
 
-def table(header: Sequence[Any], rows: Iterable[Sequence[Any]], best: int | None = None) -> str:
+def table(header: Sequence[Any], rows: Iterable[Sequence[Any]], best: int | None = None, kind: str = "numbers") -> str:
     "A table of text, in which row number `best` stands out."
     body = "".join(
         ('<tr class="best">' if number == best else "<tr>")
@@ -97,7 +98,7 @@ def table(header: Sequence[Any], rows: Iterable[Sequence[Any]], best: int | None
         for number, row in enumerate(rows)
     )
     head = "".join(f"<th>{text(cell)}</th>" for cell in header)
-    opening = '<div class="wide"><table data-quarto-disable-processing="true">'
+    opening = f'<div class="wide {kind}"><table data-quarto-disable-processing="true">'
     return f"{opening}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
 
 # %% ../../nbs/display/page.ipynb #c7c943d3

@@ -19,6 +19,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.patches import Polygon
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator, ScalarFormatter
 from PIL import Image
 
@@ -61,6 +62,7 @@ _LINES: dict[str, dict[str, Any]] = {
     "dots": {"linewidth": 1.6, "marker": "o", "markersize": 3.2},
     "dashes": {"linewidth": 1.0, "linestyle": (0, (3, 2)), "alpha": 0.7},
     "noise": {"linewidth": 0.7, "alpha": 0.35},
+    "band": {"linewidth": 0.8, "alpha": 0.25},
 }
 
 
@@ -114,13 +116,17 @@ def _steps(axes: Axes, chart: Chart, inches: float) -> float:
 
 def draw(axes: Axes, chart: Chart, inches: float) -> dict[str, Any]:
     "Replace what `axes`, so many `inches` wide, show by `chart`. Gives the entries for a legend."
-    for line in list(axes.lines):
-        line.remove()
+    for old in [*axes.lines, *axes.patches]:
+        old.remove()
     is_log, width, entries = _scale(axes, chart), _steps(axes, chart, inches), {}
     for curve in chart.curves:
         style = {"color": PALETTE[curve.color % len(PALETTE)], "alpha": 1.0, **_LINES[curve.style]}
         style["alpha"] *= 0.45 if curve.is_past else 1
-        entries[curve.label] = axes.plot(curve.x, np.clip(curve.y, -1e100, 1e100), **style)[0]
+        y = np.clip(curve.y, -1e100, 1e100)
+        if curve.style != "band":
+            entries[curve.label] = axes.plot(curve.x, y, **style)[0]
+        elif len(y):  # `axes.fill` would take longer over the limits than the whole picture takes
+            axes.add_artist(Polygon(np.column_stack([curve.x, y]), joinstyle="round", **style))
     for step, value, color in chart.stars:
         star: Any = {"color": PALETTE[color % len(PALETTE)], "markersize": 10, "markeredgewidth": 0}
         entries["best"] = axes.plot([step], [value], "*", clip_on=False, **star)[0]
@@ -134,7 +140,7 @@ def draw(axes: Axes, chart: Chart, inches: float) -> dict[str, Any]:
             axes.plot(x.repeat(3), [0, 1, math.nan] * len(x), linewidth=0.8, linestyle=":", **edge)
         entries[kind] = axes.plot(x, np.full(len(x), 0.975), marker, markersize=4.5, snap=False, **edge)[0]
     axes.set_title(_short(chart.title) + " (log scale)" * is_log, loc="left", fontsize=9, fontweight="bold", color=INK)
-    axes.set_xlabel(chart.axis, loc="right", labelpad=2)
+    axes.set_xlabel(chart.axis, loc="right")
     return {label: line for label, line in entries.items() if label}
 
 # %% ../../nbs/display/plots.ipynb #4d170044
@@ -149,7 +155,11 @@ class Plot(Figure):
             FigureCanvasAgg(self)
             for row, column in np.ndindex(rows, len(widths)):
                 x, y = sum(widths[:column]) + left, high - top - (row + 1) * height + 0.4
-                self.add_axes((x / wide, y / high, (widths[column] - left - 0.16) / wide, (height - 0.68) / high))
+                axes = self.add_axes(
+                    (x / wide, y / high, (widths[column] - left - 0.16) / wide, (height - 0.68) / high)
+                )
+                for axis in (axes.xaxis, axes.yaxis):  # or matplotlib measures every tick to place the labels
+                    axis.set_label_coords(1, -0.21 / (height - 0.68))
 
     @contextmanager
     def _styled(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ _TABS = """<style>
   background:none;transform:none;box-shadow:inset 0 -2px #3b82f6}
 .nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab.lm-mod-current:before{display:none}
 </style>"""
+_WAITING = '<p class="dim" style="height:276px;line-height:276px;text-align:center">Nothing to show yet</p>'
 
 
 class Widget(Live):
@@ -55,6 +56,8 @@ class Widget(Live):
         self._head, self._tabs, self._foot = self._make("HTML"), self._make("Tab"), self._make("HTML")
         fixed = self._make("HTML", page.card(page.preflight(state.loop.report), style=page.STYLE + _TABS))
         box = self._make("VBox", [self._head, fixed, self._tabs, self._foot]).add_class("nbt-live")
+        if "main" in state.optimizers:  # these are sure to come, and so they come in this order
+            self.curves = dict.fromkeys(["loss", *state.loop.metrics, "lr"], _WAITING)
         self._send(state)
         words = f'{state.name} is running. If no live view shows here, use Trainer(..., progress="html").'
         self._put({**box._repr_mimebundle_(), "text/plain": words})
@@ -68,6 +71,7 @@ class Widget(Live):
                 self._pages[key] = self._make("HTML")
             if html:
                 self._pages[key].value = page.card(html, style="")
+        self._pages = {key: tab for key, tab in self._pages.items() if key in shown}
         with self._tabs.hold_sync():  # new tabs go last, or the open one would change under the reader
             self._tabs.children = tuple(self._pages.values())
             self._tabs.titles = tuple(title for _, title in self._pages)
@@ -78,9 +82,10 @@ class Widget(Live):
         self._plot = self._plot or Plot([5.4, 3.3], height=2.5)
         charts, now = dict(list(topics([story]).items())[: self.MOST_TABS]), time.monotonic()
         sizes = {title: [len(state.events), *(len(state.history[k]) for k in keys)] for title, keys in charts.items()}
-        waited = {title: now - self._drawn.get(("curves", title), -1e9) for title in charts}
-        weights = {title: 1 if number else 3 for number, title in enumerate(charts)}
-        self.curves = dict.fromkeys(charts, page.note("Not drawn yet.")) | self.curves
+        waited = {title: now - self._drawn.setdefault(("curves", title), now - 1) for title in charts}
+        weights = {title: 1 if number else len(charts) for number, title in enumerate(charts)}
+        titles = charts if "step" in story.history else [*self.curves, *charts]  # a metric may come under other names
+        self.curves = {title: self.curves.get(title, _WAITING) for title in titles}
         for title in sorted(charts, key=lambda title: -waited[title] * weights[title]):
             if sizes[title] != self._sizes.get(title) and state.training and pace.can_pay:
                 with pace.spending():
