@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from nbtrain import Batches, Best, Callback, EarlyStopping, Phase, StepError, Trainer, accuracy, load_run
+from nbtrain import Batches, Best, Callback, DebugCallback, EarlyStopping, Phase, StepError, Trainer, accuracy, load_run
+from nbtrain.callback import hooks_of
 from nbtrain.display import live, pace, page, widget
 from nbtrain.display.charts import BUCKETS, chart_of, marks_of, thin
 from nbtrain.display.live import Live, Result
@@ -140,6 +141,14 @@ def test_quick_steps_send_no_more(outputs, clock, unpainted):
     assert len(outputs) == 2  # the opening and the result
 
 
+def test_a_validation_is_announced_without_a_hook_into_it(outputs, clock, unpainted):
+    seen = set()
+    look = DebugCallback("on_valid_begin", lambda state: seen.add("validating" in final(outputs)))
+    clock.seconds = 0.5
+    trainer_with(clock, look, Live()).fit(*data(), epochs=2)
+    assert seen == {True} and not {"on_valid_begin", "on_batch_begin", "after_losses"} & hooks_of(Widget()).keys()
+
+
 def test_the_tabs(outputs, clock, unpainted):
     class Drawn(Callback):
         def on_epoch_end(self, state):
@@ -223,6 +232,11 @@ def test_restored_weights_and_a_monitor_that_is_maximised(outputs, unpainted):
     trainer_with(Scoring(), stop, Result(), monitor=Best("score", mode="max")).fit(*data(), epochs=9)
     assert "early stopping" in final(outputs) and "now holds the best weights by score, of epoch 2" in final(outputs)
     assert '<tr class="best"><td>2</td>' in outputs[-1][0]["text/html"]
+
+
+def test_averaged_weights_are_named():
+    story = Story("one", history_of([1.0, 0.5]), [{"kind": "average", "step": 2, "message": "the mean of the weights"}])
+    assert page.weights(story) == "The model now holds the mean of the weights as of step 2, the last."
 
 
 def test_a_fit_that_had_ended_is_shown_again(tmp_path, outputs, unpainted, monkeypatch):

@@ -9,6 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from nbtrain import Batches, Callback, ConfigError, Phase, Trainer, TrainingError
+from nbtrain.callbacks import EMA, ActivationPenalty, Mixup, WeightPenalty
+from nbtrain.callbacks.layer_stats import LayerStats
+from nbtrain.callbacks.rewind import Rewind
 from nbtrain.rate_finder import find_rate
 from nbtrain.testing import same_weights, toy_data, toy_model
 
@@ -80,6 +83,19 @@ def test_it_leaves_no_trace(case, tmp_path):
             run = trainer.fit(train, **budget)
         results.append((trainer.model, run.history["step/loss"], run.history["step/lr"], jitter.steps, random.random()))
     assert same_weights(results[0][0], results[1][0]) and results[0][1:] == results[1][1:]
+
+
+def test_the_library_of_callbacks_is_left_as_it_was():
+    results = []
+    for looks in (False, True):
+        callbacks = [Mixup(), EMA(), LayerStats(), Rewind(), WeightPenalty(l2=1e-3), ActivationPenalty("2", l1=1e-3)]
+        trainer = Trainer(toy_model(), F.cross_entropy, callbacks=callbacks, seed=0, progress=False)
+        for _ in range(2):
+            assert not looks or len(lr_find(trainer, loader(), high=0.1, steps=12).losses) == 12
+            assert not any(module._forward_hooks for module in trainer.model.modules())
+            run = trainer.fit(loader(), loader(), epochs=1)
+        results.append((trainer.model, run.history["valid/loss"]))
+    assert same_weights(results[0][0], results[1][0]) and results[0][1] == results[1][1]
 
 
 @pytest.mark.parametrize("error", [None, RuntimeError, KeyboardInterrupt])

@@ -15,6 +15,7 @@ from typing import Any
 
 from .. import rng
 from ..callback import Callback
+from ..conditions import Every
 from . import page
 from .charts import topics
 from .kernel import mark_shown, publish
@@ -84,7 +85,7 @@ class Live(Result):
 
     GAP = 1.0  # the fewest seconds between two updates of the status
     PAUSE = "To pause, interrupt the kernel (■). trainer.resume() then goes on exactly where it stopped."
-    _due = math.inf
+    _due = _announce = math.inf
 
     def on_train_begin(self, state: State) -> None:
         super().on_train_begin(state)
@@ -99,15 +100,17 @@ class Live(Result):
                 self._open(state)
                 shares = (0.004, 0.027, 0.009) if self._callbacks else (0.004, 0.036)
                 self._paces = [Pace(share, gap) for share, gap in zip(shares, (self.GAP, 0.5, 1.0))]
-                self._due = 0.0
+                self._due, self._announce = 0.0, time.monotonic() + 2
 
     def on_batch_end(self, state: State) -> None:
         if time.monotonic() >= self._due:
             self._refresh(state)
-
-    def after_losses(self, state: State, losses: Any) -> None:
-        if not state.training and time.monotonic() >= self._due:  # a validation may be long
-            self._refresh(state)
+        # A hook into validation would change how the fit treats it, so a long one is announced from here.
+        if state.epoch_done and _is_about_to_validate(state) and time.monotonic() >= self._announce:
+            self._announce = time.monotonic() + 2
+            with self._harmless(), self._paces[0].spending():
+                self._write(state, story_of_state(state), "validating")
+                self._send(state)
 
     on_valid_end = on_epoch_end = on_batch_end
 
@@ -118,15 +121,16 @@ class Live(Result):
                 if time.monotonic() >= pace.due:
                     pace.due = time.monotonic() + pace.gap
                     work(state, story, pace)
-        self._due = math.inf if self.has_failed else min(pace.due for pace in self._paces)
+        self._due = min(pace.due for pace in self._paces)
+        if self.has_failed:
+            self._due = self._announce = math.inf
 
     def _tell(self, state: State, story: Story, pace: Pace) -> None:
         with pace.spending():
             self._write(state, story)
             self._send(state)
 
-    def _write(self, state: State, story: Story) -> None:
-        status = "pausing" if state.interrupted else "training" if state.training else "validating"
+    def _write(self, state: State, story: Story, status: str = "training") -> None:
         losses = (f"{key[5:]} {value:.4g}" for key, value in state.logs.items() if _is_step_loss(key))
         self.status = (
             page.heading(state.name, status, " · ".join([position(state), *losses]))
@@ -167,6 +171,14 @@ class Live(Result):
         place = self.place or uuid.uuid4().hex
         publish(bundle, place, again=self.place is not None)
         self.place = place
+
+
+def _is_about_to_validate(state: State) -> bool:
+    is_usual = state.loop.settings.get("valid_every") == _EACH_EPOCH
+    return is_usual and state.validates and state.training and state.settled and state.loop.recorded < state.step
+
+
+_EACH_EPOCH = repr(Every(epochs=1))
 
 
 def _is_step_loss(key: str) -> bool:

@@ -133,10 +133,10 @@ def validations(story: Story, most: int) -> str:
 def weights(story: Story, holds: str = "The model now holds") -> str:
     "A sentence or two on the weights that the fit left in the model."
     last, best = story.last_step, story.best_step()
-    for event in story.events[-1:-20:-1]:
-        if event["kind"] == "restore" and event["step"] == last:
-            return f"{holds} {event['message'].rstrip('.')}."
-    own = f"{holds} the weights of step {last:,}"
+    said = {event["kind"]: event["message"].rstrip(".") for event in story.events[-20:] if event["step"] == last}
+    if "restore" in said:
+        return f"{holds} {said['restore']}."
+    own = f"{holds} {said.get('average', 'the weights')} {'as of' if 'average' in said else 'of'} step {last:,}"
     if best is None or best == last:
         return f"{own}, the last{'' if best is None else f' and the best by {story.monitor.key}'}."
     epoch = story.history.point(_best_index(story) or 0)["epoch"]
@@ -147,12 +147,10 @@ def weights(story: Story, holds: str = "The model now holds") -> str:
 
 
 def preflight(report: Any) -> str:
-    "The preflight's line, which unfolds into its report if it found anything."
+    "The preflight's line, or its report if it found anything."
     if report is None:
         return ""
-    if not report.problems:
-        return note(report.line())
-    return f"<details><summary>{text(report.line())}</summary>{report._repr_html_()}</details>"
+    return report._repr_html_() if report.problems else note(report.line())
 
 
 def happenings(story: Story) -> str:
