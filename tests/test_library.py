@@ -27,6 +27,7 @@ from nbtrain.callbacks import (
     Penalty,
     Recompute,
     ReduceOnPlateau,
+    Rewind,
     SystemUse,
     TensorBoard,
     Unfreeze,
@@ -294,6 +295,16 @@ def test_averaging_follows_gradual_unfreezing():
     same(fitted(EMA(0.8, warmup=False), Unfreeze("0", epochs=2), look, model=model), average.module)
 
 
+def test_an_average_does_not_keep_what_a_rewind_threw_away():
+    def spoil(state):
+        if state.step == 10:
+            state.model[4].weight.data.mul_(1e6)
+
+    trainer = trainer_for(EMA(0.9), Rewind(every=2), DebugCallback("after_step", spoil))
+    run = trainer.fit(DATA, VALID, epochs=4)
+    assert "rewind" in [event["kind"] for event in run.events] and trainer.model[4].weight.abs().max() < 10
+
+
 def test_swa_says_when_it_had_nothing_to_average():
     with pytest.warns(UserWarning, match="nothing to average"):
         trainer_for(SWA()).fit(DATA, steps=3)
@@ -367,6 +378,12 @@ def test_accumulation_is_one_large_batch(make, reduction):
     torch.testing.assert_close(small.model.state_dict(), large.model.state_dict())
 
 
+@pytest.mark.parametrize("make", [partial(WeightPenalty, l2=1.0), partial(ActivationPenalty, "0", l2=1.0)])
+def test_lr_find_sees_a_penalty(make):
+    trainer = trainer_for(make())
+    assert trainer.lr_find(DATA, steps=10).losses[0] == trainer.fit(DATA, steps=1).history["step/loss"][0] > 3
+
+
 def test_the_guard_checks_a_penalty():
     with pytest.raises(NonFiniteError):
         fitted(Penalty(lambda model: (model[0].weight * 0).sum().sqrt()), model=(model := toy_model()))
@@ -424,6 +441,16 @@ def test_a_model_can_be_copied_while_it_recomputes():
     )
     assert_same(copies[0][0](DATA[0][0]), F.linear(DATA[0][0], copies[0][0].weight, copies[0][0].bias))
     assert not torch.equal(copies[0][0].weight, model[0].weight)
+
+
+def test_recomputing_inside_a_compiled_model():
+    def fit(*callbacks):
+        torch.compiler.reset()
+        return fitted(
+            *callbacks, model=torch.compile(nn.Sequential(toy_model()[:3], toy_model()[4]), backend="aot_eager")
+        )
+
+    torch.testing.assert_close(fit(Recompute("0")).state_dict(), fit().state_dict())
 
 
 # Logging

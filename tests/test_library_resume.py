@@ -1,6 +1,7 @@
 """The invariants, for every callback in the library."""
 
 import inspect
+import math
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from support import PauseAt, assert_same, batches, learned, loader, make_trainer, numbers
 from torch.optim.lr_scheduler import CosineAnnealingLR, StepLR
 
-from nbtrain import Checkpoints, EventError, Every, Last, callbacks, load_checkpoint
+from nbtrain import Callback, Checkpoints, EventError, Every, Last, callbacks, load_checkpoint
 from nbtrain.callbacks import (
     EMA,
     SWA,
@@ -21,16 +22,24 @@ from nbtrain.callbacks import (
     EpochSchedule,
     Freeze,
     Hook,
+    LayerStats,
     LinearWarmup,
     Mixup,
     Penalty,
     Recompute,
     ReduceOnPlateau,
+    Rewind,
     SystemUse,
     TensorBoard,
     Unfreeze,
     WeightPenalty,
 )
+
+
+class Spike(Callback):
+    def after_losses(self, state, losses):
+        return {"loss": losses["loss"] * 100} if state.training and state.step == 8 else None
+
 
 each_epoch = partial(Every, epochs=1)
 LIBRARY = {
@@ -45,11 +54,14 @@ LIBRARY = {
     "EpochSchedule with a total": lambda: EpochSchedule(CosineAnnealingLR),
     "Freeze": lambda: Freeze("0", "1"),
     "Hook": lambda: Hook(Every(steps=2), lambda state: state.log("hooked", state.step)),
+    "LayerStats": lambda: LayerStats(every=2),
     "LinearWarmup": lambda: LinearWarmup(8),
     "Mixup": Mixup,
     "Penalty": lambda: Penalty(lambda model: model[4].bias.square().sum()),
     "Recompute": lambda: Recompute(""),
     "ReduceOnPlateau": lambda: ReduceOnPlateau(factor=0.5, patience=1, min_delta=9, when=each_epoch()),
+    "Rewind": lambda: [Rewind(every=2), Spike()],
+    "Rewind under EMA": lambda: [Rewind(every=2), Spike(), EMA(0.9)],
     "SWA": lambda: SWA(0.25, lr=0.02),
     "SWA by steps": lambda: SWA(0.1, when=Every(steps=2)),
     "SystemUse": SystemUse,
@@ -108,6 +120,7 @@ def test_interrupt_and_resume(name):
             assert attempts <= len(cuts)
     assert attempts == len(cuts) + 1
     assert_same(outcome(here), outcome(whole))
+    assert name.startswith("Rewind") == any(event["kind"] == "rewind" for event in whole.runs[0].events)
 
     for cut in [PauseAt(5), PauseAt(9, "on_valid_end"), PauseAt(10, "after_losses", RuntimeError)]:
         with pytest.raises((KeyboardInterrupt, EventError)):
@@ -157,7 +170,7 @@ def test_a_dropped_step_lets_nothing_in(name):
     data[2] = (data[2][0] * torch.nan, data[2][1])
     trainer = trainer_with(name, on_nonfinite="skip")
     run = trainer.fit(data, batches(16, seed=1), epochs=4)
-    assert [event["step"] for event in run.events if event["kind"] == "skip"] == [1, 4, 7, 10]
+    assert [step for step, loss in enumerate(run.history["step/loss"]) if math.isnan(loss)] == [1, 4, 7, 10]
     assert all(tensor.isfinite().all() for tensor in trainer.model.state_dict().values())
     assert torch.tensor(run.history["valid/loss"][:]).isfinite().all()
 

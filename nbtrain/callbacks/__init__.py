@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['ActivationPenalty', 'Callback', 'CallbackGroup', 'ClipValue', 'ConstantWarmup', 'DebugCallback', 'EMA',
-           'EarlyStopping', 'EpochSchedule', 'Freeze', 'Hook', 'LinearWarmup', 'Mixup', 'Penalty', 'Recompute',
-           'ReduceOnPlateau', 'SWA', 'SystemUse', 'TensorBoard', 'Unfreeze', 'WeightPenalty', 'freeze', 'unfreeze']
+           'EarlyStopping', 'EpochSchedule', 'Freeze', 'Hook', 'LayerStats', 'LinearWarmup', 'Mixup', 'Penalty',
+           'Recompute', 'ReduceOnPlateau', 'Rewind', 'SWA', 'SystemUse', 'TensorBoard', 'Unfreeze', 'WeightPenalty',
+           'freeze', 'recomputing', 'unfreeze']
 
 # %% ../../nbs/callbacks/index.ipynb #c050fc6c
 from ..callback import Callback, CallbackGroup, DebugCallback
@@ -14,10 +15,12 @@ from .early_stopping import EarlyStopping
 from .freezing import Freeze, Unfreeze, freeze, unfreeze
 from .gradients import ClipValue
 from .hook import Hook
+from .layer_stats import LayerStats
 from .mixup import Mixup
 from .penalties import ActivationPenalty, Penalty, WeightPenalty
 from .rates import ConstantWarmup, EpochSchedule, LinearWarmup, ReduceOnPlateau
-from .recompute import Recompute
+from .recompute import Recompute, recomputing
+from .rewind import Rewind
 from .system import SystemUse
 from .tensorboard import TensorBoard
 
@@ -33,16 +36,19 @@ _all_ = [
     EpochSchedule,
     Freeze,
     Hook,
+    LayerStats,
     LinearWarmup,
     Mixup,
     Penalty,
     Recompute,
     ReduceOnPlateau,
+    Rewind,
     SWA,
     SystemUse,
     TensorBoard,
     Unfreeze,
     WeightPenalty,
     freeze,
+    recomputing,
     unfreeze,
 ]

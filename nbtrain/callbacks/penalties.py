@@ -39,15 +39,21 @@ class Penalty(Callback):
             raise ConfigError('Penalty takes a function of the model, and a name other than "loss" and "weight".')
         self.function, self.name, self.phase = function, name, phase
         self._is_paid = False  # in this step
+        self._ready_for: str | None = None
 
     def settings(self) -> dict[str, Any]:
         return declared(self, "function", "phase")
 
     def on_train_begin(self, state: State) -> None:
+        self._prepare(state)
+
+    def _prepare(self, state: State) -> None:
         optimizers_of(state, self.phase)
-        self._is_paid = False
+        self._is_paid, self._ready_for = False, state.loop.id
 
     def _applies(self, state: State) -> bool:
+        if state.training and self._ready_for != state.loop.id:  # in `lr_find`, which is no fit and does not begin
+            self._prepare(state)
         return state.training and self.phase in (None, state.phase or "main")
 
     def _amount(self, state: State) -> Any:
@@ -101,8 +107,8 @@ class WeightPenalty(Penalty):
     def settings(self) -> dict[str, Any]:
         return declared(self, "names", "function", "biases", "phase")
 
-    def on_train_begin(self, state: State) -> None:
-        super().on_train_begin(state)
+    def _prepare(self, state: State) -> None:
+        super()._prepare(state)
         chosen = parameters_named(state.model, self.names)
         self._chosen = [each for each in chosen if self.biases or is_lazy(each) or each.ndim > 1]
         if not self._chosen:
@@ -140,8 +146,8 @@ class ActivationPenalty(Penalty):
     def settings(self) -> dict[str, Any]:
         return declared(self, "names", "function", "phase")
 
-    def on_train_begin(self, state: State) -> None:
-        super().on_train_begin(state)
+    def _prepare(self, state: State) -> None:
+        super()._prepare(state)
         self._modules, self._has_seen = modules_named(state.model, self.names), None
 
     def on_batch_begin(self, state: State, batch: Any) -> None:

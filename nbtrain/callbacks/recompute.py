@@ -21,7 +21,7 @@ from ..guard import Buffers
 from ..state import State
 
 # %% auto #0
-__all__ = ['Recompute']
+__all__ = ['recomputing', 'Recompute']
 
 # %% ../../nbs/callbacks/recompute.ipynb #41dbf65e
 class _SecondPass:
@@ -37,11 +37,11 @@ class _SecondPass:
         self.buffers.put_back()
 
 
-def _recomputing(norms: nn.Module, forward: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+def _checkpointed(norms: nn.Module, forward: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     extra: dict[str, Any] = {}
-    if any(norm.training for norm in norms.children()):
+    if not torch.compiler.is_compiling() and any(norm.training for norm in norms.children()):  # a compiler sees to it
         extra["context_fn"] = lambda: (nullcontext(), _SecondPass(norms))
     # The tensors are passed too, for torch finds the devices whose random state it keeps among the arguments.
     tensors = [value for value in options.values() if isinstance(value, torch.Tensor)]
@@ -58,27 +58,35 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
+def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def recomputing(model: nn.Module, *names: str) -> ExitStack:
+    "Make the modules `names` recompute their activations, until what this returns is closed or leaves its `with`."
+    named, undo = modules_named(model, check_names("recomputing", names)), ExitStack()
+    for block in dict.fromkeys(block for module in named for block in _blocks(module)):
+        if getattr(block.forward, "func", None) is not _checkpointed:
+            norms = nn.ModuleList(part for part in block.modules() if isinstance(part, _NormBase))
+            _set(undo, block, "forward", update_wrapper(partial(_checkpointed, norms, block.forward), block.forward))
+    for config in (getattr(module, "config", None) for module in model.modules()):
+        if getattr(config, "use_cache", False):
+            _set(undo, config, "use_cache", False)
+    return undo
+
+
 class Recompute(Callback):
-    "Keeps no activations inside the modules `names`, and computes them again in the backward pass."
+    "Keeps no activations inside the modules `names` during a fit, and computes them again in the backward pass."
 
     def __init__(self, *names: str) -> None:
         self.names, self._undo = check_names("Recompute", names), ExitStack()
 
     def on_train_begin(self, state: State) -> None:
-        blocks = dict.fromkeys(block for module in modules_named(state.model, self.names) for block in _blocks(module))
-        for block in blocks:
-            norms = nn.ModuleList(part for part in block.modules() if isinstance(part, _NormBase))
-            self._set(block, "forward", update_wrapper(partial(_recomputing, norms, block.forward), block.forward))
-        for config in (getattr(module, "config", None) for module in state.model.modules()):
-            if getattr(config, "use_cache", False):
-                self._set(config, "use_cache", False)
-
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, value)
+        self._undo = recomputing(state.model, *self.names)
 
     def on_train_end(self, state: State) -> None:
         self._undo.close()

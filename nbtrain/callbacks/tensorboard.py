@@ -26,7 +26,7 @@ class TensorBoard(Callback):
 
     def __init__(
         self,
-        dir: str | os.PathLike[str] | None = None,  # gets a folder for each fit's name; by default the fit's own folder
+        dir: str | os.PathLike[str] | None = None,  # gets a folder for each fit; by default, the fit's own is used
         every: int = 10,  # of the keys with a value for each step, write one value in so many
     ) -> None:
         with rng.preserved():
@@ -35,7 +35,7 @@ class TensorBoard(Callback):
         self._writer: Any = None
 
     def on_train_begin(self, state: State) -> None:
-        folder = self.dir / state.name if self.dir else state.dir
+        folder = self.dir / f"{state.name}-{state.loop.id[:6]}" if self.dir else state.dir
         if folder is None:
             raise ConfigError('TensorBoard has nowhere to write. Use TensorBoard("logs"), or Trainer(..., dir=...).')
         if state.rank:
