@@ -5,6 +5,7 @@
 # %% ../../nbs/feed/workers.ipynb #77e327d8
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import signal
@@ -109,6 +110,7 @@ def _obey_parent(parent: int) -> None:
 def start_worker(worker_init_fn: Callable[[int], Any] | None, worker: int) -> None:
     "Shield this worker from signals that are meant for the fit, then run the user's `worker_init_fn`."
     if threading.current_thread() is threading.main_thread():
+        gc.freeze()  # the parent's garbage is not ours to collect: an old loader in it would try to end its workers
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if hasattr(signal, "sigwaitinfo"):
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
