@@ -5,24 +5,90 @@
 # %% ../../nbs/preflight/gate.ipynb #96474cd0
 from __future__ import annotations
 
+import warnings
+from contextlib import suppress
 from typing import Any
 
+from .. import rng
+from ..errors import ConfigError, release
+from ..feed.identity import fingerprint
+from .probe import SECONDS, Probe
+from .registry import Preflight, refusal
+from .report import CheckResult, PreflightReport
+from .sample import CannotApply, tensors_of
 from ..state import State
 
 # %% auto #0
-__all__ = ['Gate']
+__all__ = ['PreflightWarning', 'Gate']
 
-# %% ../../nbs/preflight/gate.ipynb #811288f2
+# %% ../../nbs/preflight/gate.ipynb #59b63635
+def _stamp(probe: Probe, data: Any) -> Any:
+    "Something that changes when `data` does."
+    held: list[Any] = []
+    with suppress(CannotApply):
+        sample: Any = probe.read(data)
+        if sample.whole is not None:
+            held = [getattr(column, "tensor", column) for column in sample.whole.values()]
+        elif hasattr(sample, "undo"):
+            held = sample.undo.numbers()
+        else:
+            held = list(tensors_of(data).values())
+    return id(data), fingerprint(data), [repr(each.sum().item()) for each in held]
+
+
+def _situation(probe: Probe, feeds: list[Any]) -> Any:
+    modules = [id(module) for module in probe.model.modules()]
+    trainable = [(name, parameter.requires_grad) for parameter, name in probe.names.items()]
+    return [_stamp(probe, data) for data in feeds], modules, trainable, probe.is_edited, probe.is_prepared
+
+
+class PreflightWarning(UserWarning):
+    "A problem that does not stop the fit."
+
+
 class Gate:
     "The preflight of one trainer. It lives as long as the trainer, so it can remember what earlier fits checked."
 
-    def __init__(self, preflight: Any) -> None:
-        self.preflight = preflight
+    def __init__(self, preflight: Preflight | bool) -> None:
+        if not isinstance(preflight, Preflight | bool):
+            raise ConfigError(
+                f"preflight= takes True, False or a Preflight, such as Preflight.default(), not {preflight!r}."
+            )
+        self.is_on = preflight is not False
+        self.preflight = preflight if isinstance(preflight, Preflight) else Preflight.default()
+        self._situation: Any = None
+        self._known: dict[str, CheckResult] = {}
+        self._said: set[tuple[str, str]] = set()
 
-    def inspect(self, state: State) -> Any:
+    def _run(self, state: State, remembers: bool) -> PreflightReport:
+        loop, context = state.loop, self.preflight.context
+        feeds = [feed.data for feed in (loop.feed, loop.valid) if feed is not None]
+        probe = Probe(state, context.params.get("seconds", SECONDS))
+        given = {"model": state.model, "optimizer": state.optimizer, "probe": probe, "dir": state.dir or context.dir}
+        preflight = self.preflight.with_context(None, valid=loop.valid.data if loop.valid else None, **given)
+        with rng.preserved(loop.feed.generators), probe.opened():
+            situation = _situation(probe, feeds) if remembers else None
+            report = preflight.run(feeds[0], self._known if remembers and situation == self._situation else {})
+        if remembers:
+            stable = {check.name for check in preflight.checks if check.stable} if report.passed else set()
+            self._situation, self._known = situation, {each.name: each for each in report if each.name in stable}
+        for result in report:
+            if result.error is not None:
+                release(result.error)
+        return report
+
+    def inspect(self, state: State) -> PreflightReport:
         "For `trainer.check`: the report on the fit that `state.loop` is about to run."
-        return None
+        return self._run(state, remembers=False)
 
-    def admit(self, state: State) -> Any:
+    def admit(self, state: State) -> PreflightReport | None:
         "For `fit`: the report, or `None` if the preflight is off. Raises if a required check fails."
-        return None
+        if not self.is_on:
+            return None
+        if not (report := self._run(state, remembers=True)).passed:
+            raise refusal(report)
+        for result in report.problems:
+            if (result.name, result.message) not in self._said and result.name != "exact_resume":  # the fit says that
+                warnings.warn(f"Preflight: {result}", PreflightWarning, stacklevel=4)
+                self._said.add((result.name, result.message))
+        return report
