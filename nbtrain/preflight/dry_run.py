@@ -58,9 +58,9 @@ def training_step(data: Any, context: PreflightContext) -> CheckResult:
     repair = f"The batch was {outline(probe.part.batch)}. The error's __cause__ has the traceback."
     if isinstance(error, NonFiniteError):
         broken = [name for p, name in probe.names.items() if not is_lazy(p) and not all_finite([p.detach()])]
-        repair = "Look for a log, a square root or a division near zero."
+        error, repair = probe.explain(probe.part, error), ""
         if broken:
-            error.where, repair = broken[0], f"These weights are not finite: {listed(broken)}. Make the model afresh."
+            repair = f"These weights are not finite: {listed(broken)}. Make the model afresh, or restore a checkpoint."
     elif isinstance(error, ValueError):  # a ConfigError, which says what to do
         repair = ""
     is_frozen = not any(parameter.requires_grad for parameter in probe.names)

@@ -205,7 +205,7 @@ def _reacts(probe: Probe, pairing: _Pairing) -> tuple[int, torch.Tensor]:
 @model_check
 def future_leak(data: Any, context: PreflightContext) -> CheckResult:
     "A model that predicts the next token cannot see it."
-    context.unless("sample_leak")
+    context.unless("sample_leak", "normalized_dimension")
     probe, result = context.prober(), CheckResult.skipped("The targets are not the inputs, one place on.")
     for pairing in (each for each in _pairings(probe) if each.shift == 1):
         place, moved = _reacts(probe, pairing)

@@ -74,7 +74,7 @@ def _nonfinite(kind: str, test: Callable[[torch.Tensor], torch.Tensor], repair: 
                     return replace(failure, status="warning")  # type: ignore[arg-type]
                 if isinstance(error, NonFiniteError):
                     error.where = "target" if found.path == sample.target else "input"
-                    error.samples = rows if sample.has_indices else []
+                    error.samples = [row for row in error.samples if row in rows]
                 if error is not None:
                     return context.probe.verdict(failure, error)
                 result = CheckResult.passed(f"{message} The step masks them.", failure.details)

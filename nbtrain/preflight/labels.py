@@ -171,7 +171,7 @@ def label_range(low: float | None = None, high: float | None = None) -> Prefligh
 
 # %% ../../nbs/preflight/labels.ipynb #b77b3b27
 def label_balance(max_ratio: float | None = None) -> PreflightCheck:
-    "An optional check that the largest class is at most `max_ratio` times the smallest: 10, or under a trainer, 25."
+    "An optional check that the largest class is at most `max_ratio` times the smallest: 10, or under a trainer, 20."
 
     def check(sample: Sample, context: PreflightContext) -> CheckResult:
         context.unless(*["label_range"] * (context.probe is not None))
@@ -197,7 +197,7 @@ def label_balance(max_ratio: float | None = None) -> PreflightCheck:
             f"Class {classes[top]} has {counts[top]:,} rows and class {classes[bottom]} has {counts[bottom]:,} "
             f"({ratio:.3g} to 1), in {sample.extent}."
         )
-        if ratio <= (most or (25 if context.probe else 10)):
+        if ratio <= (most or (20 if context.probe else 10)):
             return CheckResult.passed(message, details)
         repair = "Weigh the classes in the loss, or draw them evenly (WeightedRandomSampler); do not judge by accuracy."
         return CheckResult.warning(message, details, repair)

@@ -93,6 +93,7 @@ def double_activation(data: Any, context: PreflightContext) -> CheckResult:
 def normalized_dimension(data: Any, context: PreflightContext) -> CheckResult:
     "A softmax before the loss runs over the classes."
     kinds = (*BY_CLASS, "kl_div", "ctc_loss", "binary_cross_entropy", "difference", *DISTANCES)
+    repair = "Give the softmax or log_softmax the dimension of the classes, usually dim=-1."
     for call in _calls(context, *kinds):
         values, right = call.input, call.class_dim
         dims = range(values.ndim) if call.kind in (*BY_CLASS, "ctc_loss") else [0, right] if values.ndim == 2 else []
@@ -102,8 +103,16 @@ def normalized_dimension(data: Any, context: PreflightContext) -> CheckResult:
                 f"{call.kind} gets {list(values.shape)}, with the classes in dimension {right}, but the values are "
                 f"normalised over dimension {normal[0]}.",
                 {"normalized": normal[0], "classes": right},
-                "Give the softmax or log_softmax the dimension of the classes, usually dim=-1.",
+                repair,
             )
+        for earlier in context.prober().trial.watcher.calls if call.kind == "nll_loss" else ():
+            is_source = earlier.kind == "log_softmax" and earlier.input.numel() == values.numel()  # reshaped since
+            if is_source and earlier.input.shape[earlier.class_dim] != values.shape[right] and not normal:
+                return CheckResult.warning(
+                    f"nll_loss gets {values.shape[right]} classes, but log_softmax ran over dimension "
+                    f"{earlier.class_dim} of {list(earlier.input.shape)}.",
+                    repair=repair,
+                )
     return CheckResult.passed("Nothing is normalised over another dimension than the classes.")
 
 

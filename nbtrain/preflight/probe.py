@@ -20,6 +20,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from .. import rng
+from ..blame import Attempt, blame
 from ..callback import Dispatcher
 from ..errors import DatasetError, NonFiniteError, TrainingError, headline, is_poisoned, release, step_error
 from ..modes import modes_of, set_modes, start_training
@@ -30,6 +32,7 @@ from .sample import CannotApply, Part, Sample, tensors_of
 from .undo import Undo, is_dense
 from .watch import Watcher, leaves_under
 from ..state import State
+from ..steps import Stepper
 from ..steps import field as entry_of
 from ..tally import Result
 from ..tree import detached, map_leaves, to_cpu
@@ -94,6 +97,14 @@ def _stand_in(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
     return stand_ins
 
 
+def _twin(updater: Updater) -> Updater:
+    "An updater with a plain stepper of its own, so that the fit's learns nothing from the probe's batches."
+    twin, theirs = copy.copy(updater), updater.stepper
+    twin.stepper = Stepper(theirs.model, theirs.loss, theirs.step, theirs.device)
+    twin.stepper.dtype, twin.scaler = theirs.dtype, None
+    return twin
+
+
 _EDITING = ("on_batch_begin", "after_outputs", "after_losses", "on_backward_begin")
 _PREPARING = ("on_train_begin", "on_epoch_begin")
 SECONDS = 8.0  # of running the model, after which further probes are skipped
@@ -104,7 +115,7 @@ class Probe:
 
     def __init__(self, state: State, seconds: float = SECONDS) -> None:
         self.state, self.loop, self.model, self.seconds = state, state.loop, state.model, seconds
-        self.updaters = list(state.learner.updaters.values())
+        self.updaters = [_twin(updater) for updater in state.learner.updaters.values()]
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self._samples: dict[int, Any] = {}
         listeners, callbacks = self.loop.hooks.listeners, self.loop.hooks.callbacks
@@ -112,8 +123,9 @@ class Probe:
         self.is_edited = any(listeners[hook] for hook in _EDITING)  # the fit will not run what the probe runs
         theirs = {name for name, each in callbacks.items() if not type(each).__module__.startswith("nbtrain.")}
         self.is_prepared = any(name in theirs for hook in _PREPARING for name, _ in listeners[hook])
-        watchers = ("nbtrain.checkpoint", "nbtrain.display", "nbtrain.callbacks.keys", "nbtrain.callbacks.early")
-        self.is_steered = not all(type(each).__module__.startswith(watchers) for each in callbacks.values())
+        ours = ("nbtrain.checkpoint", "nbtrain.display", "nbtrain.callbacks.keys", "nbtrain.callbacks.early_stopping")
+        # Whether some callback might set the rate, or unfreeze a layer.
+        self.is_steered = not all(type(each).__module__.startswith(ours) for each in callbacks.values())
 
     @contextmanager
     def opened(self) -> Iterator[Probe]:
@@ -216,6 +228,10 @@ class Probe:
     @cached_property
     def trial(self) -> Trial:
         "A training step on the first batch, which many checks share."
+        if any(each.stepper.loss is None and each.stepper.step is None for each in self.updaters):
+            self.run(
+                backward=False
+            )  # the stepper studies the model's own loss once, in a pass that is not to be watched
         return self.run()
 
     @cached_property
@@ -270,14 +286,12 @@ class Probe:
         try:
             for leaf in theirs:
                 leaf.grad = None
-            plain = copy.copy(updater)
-            plain.scaler = None
-            plain.backward(result, 1)
+            updater.backward(result, 1)
             trial.reached |= {leaf for leaf in theirs if leaf.grad is not None}
             is_finite = all_finite([each.grad for each in self.held_by(updater) if each.grad is not None])
             if update and is_finite:
                 update(updater)
-            return is_finite or updater.scaler is not None  # in fp16, an overflow only lowers the scale
+            return is_finite or updater.stepper.dtype == torch.float16  # there, an overflow only lowers the scale
         finally:
             for leaf, gradient in theirs.items():
                 leaf.grad = gradient
@@ -312,6 +326,16 @@ class Probe:
         if not found or not is_dense(found[0]):
             raise CannotApply("The model gives no tensor with a row for each sample.")
         return found[0].clone()
+
+    def explain(self, part: Part, error: NonFiniteError) -> NonFiniteError:
+        "`error`, with the layer and the samples that the guard would have named."
+        if len(self.updaters) > 1:
+            return error
+        with self.sandbox():
+            attempt = Attempt(copied(part.batch), error.samples, rng.capture(self.state.learner.generators))
+            explained = blame(self.state, self.updaters[0], [attempt], self.trial.loss)
+        explained.message = explained.message.rpartition("\n")[0]  # its last line is about a step of the fit
+        return explained
 
     def verdict(self, finding: CheckResult, error: TrainingError, is_doubtful: bool = False) -> CheckResult:
         "`finding`, given that its batch raised `error`: a failure, unless the fit may yet cope."

@@ -155,7 +155,7 @@ def trial_losses(probe: Probe, part: Part, steps: int, scheduled: bool = True, e
 
     def update(updater: Updater) -> None:
         twin, scheduler = copy.copy(updater), pairs[updater][1]
-        twin.optimizer, twin.scaler, twin._order = pairs[updater][0], None, {}
+        twin.optimizer, twin._order = pairs[updater][0], {}
         twin.gradients()
         twin.apply()
         if scheduler and scheduled and len(losses) + 1 < (_steps(probe, updater) or math.inf):
