@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Batches', 'Best', 'Callback', 'CheckpointError', 'Checkpoints', 'ConfigError', 'DatasetError', 'DebugCallback',
            'EarlyStopping', 'EventError', 'Every', 'Highest', 'Hook', 'Last', 'Lowest', 'NonFiniteError', 'Phase',
-           'PreflightError', 'Run', 'State', 'StepError', 'Trainer', 'TrainingError', 'accuracy', 'check_inf',
-           'check_nan', 'check_tensor', 'compare', 'cosine', 'load_checkpoint', 'load_run', 'one_cycle']
+           'Preflight', 'PreflightError', 'Run', 'State', 'StepError', 'Trainer', 'TrainingError', 'accuracy',
+           'check_inf', 'check_nan', 'check_tensor', 'compare', 'cosine', 'load_checkpoint', 'load_run', 'one_cycle']
 
 # %% ../nbs/package.ipynb #2dddd279
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ from nbtrain.errors import (
     TrainingError,
 )
 from .metrics import accuracy
+from .preflight import Preflight
 from .run import Run, load_run
 from .schedules import cosine, one_cycle
 from .state import State
@@ -57,6 +58,7 @@ _all_ = [
     Lowest,
     NonFiniteError,
     Phase,
+    Preflight,
     PreflightError,
     Run,
     State,

@@ -30,6 +30,7 @@ from .feed import make_feed
 from .fitting import Fitter, load_callbacks, tentatively
 from .learner import Learner
 from .optimizers import build_optimizer, check_rate, follow, set_rate
+from .preflight import Preflight, PreflightReport
 from .preflight.gate import Gate
 from .rate_finder import RateSweep, find_rate
 from .run import Run
@@ -117,7 +118,7 @@ class Trainer:
         resume: bool = False,  # go on with what `dir` holds
         overwrite: bool = False,  # replace what `dir` holds
         extra_state: Mapping[str, Any] | None = None,  # objects to include in each checkpoint, by name
-        preflight: Any = True,  # a `Preflight`, or False for none
+        preflight: Preflight | bool = True,  # the default checks, your own, or False for none
         on_nonfinite: str = "raise",  # or "skip" the step, or "ignore": no guard
         progress: str | bool = "auto",  # or "widget", "html", "bar", "text", or False for no display
     ) -> None:
@@ -251,7 +252,7 @@ class Trainer:
         if (state := self._fitter.state) is not None:
             state.stop(reason)
 
-    def check(self, train: Iterable[Any], valid: Iterable[Any] | None = None, **fit_arguments: Any) -> Any:
+    def check(self, train: Iterable[Any], valid: Iterable[Any] | None = None, **fit_arguments: Any) -> PreflightReport:
         "The preflight's report on the fit that these arguments describe. It never raises for a finding."
         self._fitter.require_idle()
         given = inspect.signature(self.fit).bind(train, valid, **fit_arguments)

@@ -49,7 +49,7 @@ class Scripted(Callback):
 def test_the_default_keeps_each_fits_last_two_and_best(tmp_path):
     scores = Scripted(cer=[3, 1, math.nan, 1, 2, 4, 9, 8, 9])
     trainer = make_trainer(dir=tmp_path, monitor=Best("valid/cer", mode="min"), callbacks=[scores])
-    first, second = trainer.fit(batches(), batches(), epochs=6), trainer.fit(epochs=3)
+    first, second = trainer.fit(batches(), batches(seed=1), epochs=6), trainer.fit(epochs=3)
     assert steps_in(first.dir) == [10, 25, 30] and steps_in(second.dir) == [40, 45]
     assert (first.best["step"], first.last["step"], load_run(tmp_path, fit=0).best["step"]) == (10, 30, 10)
     assert load_checkpoint(tmp_path).path == second.last.path
@@ -59,14 +59,14 @@ def test_policies_compose(tmp_path):
     scores = Scripted(cer=[2, 1, 5, 3, 4], acc=[0.1, 0.2, 0.9, 0.9, 0.3])
     keep = [Last(2), Best("valid/cer", n=2, mode="min"), Best("valid/acc", mode="max")]
     trainer = make_trainer(dir=tmp_path, callbacks=[scores, Checkpoints(Every(steps=4), keep)])
-    trainer.fit(batches(), batches(), epochs=5)
+    trainer.fit(batches(), batches(seed=1), epochs=5)
     assert steps_in(tmp_path) == [5, 10, 15, 24, 25]
 
 
 def test_a_best_that_the_disk_does_not_keep_is_in_memory_or_an_error(tmp_path):
     callbacks = [Scripted(cer=[1, 2, 3]), Checkpoints(keep=Last(1))]
     trainer = make_trainer(dir=tmp_path, monitor=Best("valid/cer", mode="min"), callbacks=callbacks)
-    assert trainer.fit(batches(), batches(), epochs=3).best["step"] == 5 and steps_in(tmp_path) == [15]
+    assert trainer.fit(batches(), batches(seed=1), epochs=3).best["step"] == 5 and steps_in(tmp_path) == [15]
     with pytest.raises(CheckpointError, match="not kept"):
         load_run(tmp_path).best["model"]
 
@@ -86,7 +86,7 @@ def test_restoring_the_best_does_not_overwrite_what_was_scored(tmp_path):
     trainer = make_trainer(
         dir=tmp_path, callbacks=[Scripted(a=[1, 2, 3], b=[3, 2, 1]), stopping, Checkpoints(keep=keep)]
     )
-    run = trainer.fit(batches(), batches(), epochs=9)
+    run = trainer.fit(batches(), batches(seed=1), epochs=9)
     by_a, by_b, final = (load_checkpoint(run.dir / f"step-000000{name}.ckpt") for name in ("05", "15", "15-2"))
     assert_same(final["model"], by_a["model"])
     assert not torch.equal(by_b["model"]["0.weight"], by_a["model"]["0.weight"]) and run.last == final
@@ -95,7 +95,9 @@ def test_restoring_the_best_does_not_overwrite_what_was_scored(tmp_path):
 def test_early_stopping_counts_a_plateau_and_waits_out_the_warmup():
     def epochs(losses, **options):
         callbacks = [Scripted(x=losses), EarlyStopping("valid/x", mode="min", **options)]
-        return len(make_trainer(callbacks=callbacks).fit(batches(8), batches(8), epochs=len(losses)).history["epoch"])
+        return len(
+            make_trainer(callbacks=callbacks).fit(batches(8), batches(8, seed=1), epochs=len(losses)).history["epoch"]
+        )
 
     assert epochs([1, 1, 1, 1, 1], patience=2) == 3
     assert epochs([1, 0.99, 0.98, 0.5], patience=2, min_delta=0.1) == 3
@@ -109,7 +111,7 @@ def test_early_stopping_counts_a_plateau_and_waits_out_the_warmup():
 )
 def test_a_key_that_never_comes_lists_those_that_do(tmp_path, options):
     with pytest.raises(ConfigError, match="train/loss, valid/loss") as caught:
-        make_trainer(dir=tmp_path, **options).fit(batches(), batches(), epochs=100)
+        make_trainer(dir=tmp_path, **options).fit(batches(), batches(seed=1), epochs=100)
     assert caught.value.step == 5
 
 
@@ -171,7 +173,7 @@ def flip(path):
 def test_a_damaged_newest_falls_back_and_none_sound_is_an_error(tmp_path, damage):
     def script():
         trainer = make_trainer(dir=tmp_path, resume=True)
-        return trainer.fit(batches(), batches(), epochs=4), learned(trainer)
+        return trainer.fit(batches(), batches(seed=1), epochs=4), learned(trainer)
 
     first, expected = script()
     damage(first.last.path)
@@ -191,10 +193,10 @@ def test_a_damaged_newest_falls_back_and_none_sound_is_an_error(tmp_path, damage
 
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
-    run = make_trainer(dir=tmp_path).fit(batches(), batches(), epochs=2)
+    run = make_trainer(dir=tmp_path).fit(batches(), batches(seed=1), epochs=2)
     torch.save({**torch.load(run.last.path), "format_version": 2}, run.last.path)
     with pytest.raises(CheckpointError, match="version 2, newer"):
-        make_trainer(dir=tmp_path, resume=True).fit(batches(), batches(), epochs=2)
+        make_trainer(dir=tmp_path, resume=True).fit(batches(), batches(seed=1), epochs=2)
 
 
 @pytest.mark.parametrize("function", ["fsync", "replace"])
@@ -209,9 +211,9 @@ def test_a_failed_save_loses_nothing(tmp_path, monkeypatch, function):
                 monkeypatch.setattr(os, function, disk_full)
 
     expected, trainer = make_trainer(), make_trainer(dir=tmp_path, callbacks=[FillsTheDisk()])
-    expected.fit(batches(), batches(), epochs=4)
+    expected.fit(batches(), batches(seed=1), epochs=4)
     with pytest.raises(CheckpointError, match="No space left") as caught:
-        trainer.fit(batches(), batches(), epochs=4)
+        trainer.fit(batches(), batches(seed=1), epochs=4)
     assert caught.value.path.suffix == ".ckpt" and steps_in(tmp_path) == [5, 10]
     assert not list(tmp_path.rglob("*.partial"))
     monkeypatch.undo()
@@ -260,7 +262,7 @@ def test_a_live_fit_can_be_read_but_not_joined(tmp_path):
             make_trainer(dir=tmp_path, overwrite=True).fit(batches(), epochs=1)
 
     run = make_trainer(dir=tmp_path).fit(
-        batches(), batches(), epochs=1, callbacks=[DebugCallback("on_epoch_end", visit)]
+        batches(), batches(seed=1), epochs=1, callbacks=[DebugCallback("on_epoch_end", visit)]
     )
     assert seen[0].status == "running" and seen[0].history == run.history
 
@@ -274,7 +276,7 @@ def test_pandas_reads_the_record_and_names_stay_text(tmp_path):
             state.log(odd, state.epoch)
 
     run = make_trainer(dir=tmp_path).fit(
-        batches(), batches(), epochs=3, name="../up", callbacks=[DebugCallback("on_valid_end", log)]
+        batches(), batches(seed=1), epochs=3, name="../up", callbacks=[DebugCallback("on_valid_end", log)]
     )
     metrics, history = (pd.read_csv(run.dir / name) for name in ("metrics.csv", "history.csv"))
     assert list(metrics["valid/loss"]) == pytest.approx(run.history["valid/loss"][:]) and list(

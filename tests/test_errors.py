@@ -69,7 +69,7 @@ BAD_FITS = {
     "too deep": ("32 levels", lambda t: t.fit([(nested(2000), Y)], epochs=1)),
     "circular": ("contains itself", lambda t: t.fit([(circular(), Y)], epochs=1)),
     "nothing counts": ("weighed zero", lambda t: t.fit([(X, Y * 0 - 100)], epochs=50)),
-    "valid_every": (r"Every\(steps", lambda t: t.fit(batches(), batches(), epochs=1, valid_every=100)),
+    "valid_every": (r"Every\(steps", lambda t: t.fit(batches(), batches(seed=1), epochs=1, valid_every=100)),
     "rate": ("lr must be", lambda t: t.fit(batches(), epochs=1, lr="1e-3")),
     "nothing to resume": ("no unfinished fit", lambda t: t.resume()),
     "bare array": ("Batches", lambda t: t.predict(X)),
@@ -236,7 +236,7 @@ def test_a_failing_callback_is_named_and_the_others_still_hear(hook):
     heard = []
     listeners = [DebugCallback(each, lambda state, each=each: heard.append(each)) for each in {hook, "on_train_end"}]
     with pytest.raises(EventError, match=f"PauseAt failed in {hook}: KeyError") as caught:
-        make_trainer(callbacks=[PauseAt(0, hook, KeyError), listeners]).fit(batches(), batches(), epochs=1)
+        make_trainer(callbacks=[PauseAt(0, hook, KeyError), listeners]).fit(batches(), batches(seed=1), epochs=1)
     assert heard[0] == hook and heard[-1] == "on_train_end" and isinstance(caught.value.__cause__, KeyError)
     assert caught.value.run.status == "failed"
 

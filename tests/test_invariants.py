@@ -175,5 +175,5 @@ def test_global_defaults_and_the_working_folder_are_left_alone(tmp_path, monkeyp
 
     monkeypatch.chdir(tmp_path)
     before = defaults()
-    make_trainer(precision="bf16").fit(batches(), batches(), epochs=1)
+    make_trainer(precision="bf16").fit(batches(), batches(seed=1), epochs=1)
     assert defaults() == before and not list(tmp_path.iterdir())

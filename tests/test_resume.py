@@ -189,9 +189,9 @@ def test_an_interrupt_gives_up_a_validation_and_it_decides_nothing():
                 self.armed = False
                 raise KeyboardInterrupt
 
-    expected, trainer = make_trainer().fit(loader(), loader(), epochs=3), make_trainer(callbacks=[InValidation()])
+    expected, trainer = make_trainer().fit(loader(), loader(seed=1), epochs=3), make_trainer(callbacks=[InValidation()])
     with pytest.raises(KeyboardInterrupt) as caught:
-        trainer.fit(loader(), loader(), epochs=3)
+        trainer.fit(loader(), loader(seed=1), epochs=3)
     assert caught.value.run.history["step"] == [5] and caught.value.run.best.step == 5
     assert numbers(trainer.resume()) == numbers(expected)
 

@@ -15,7 +15,7 @@ from nbtrain.testing import same_weights, toy_model
 
 def test_a_second_fit_trains_and_says_where_it_starts(capsys):
     trainer = make_trainer(progress="text")
-    trainer.fit(batches(), batches(), epochs=2)
+    trainer.fit(batches(), batches(seed=1), epochs=2)
     before = trainer.model[0].weight.clone()
     run = trainer.fit(epochs=2)
     assert run.history["epoch"] == [3, 4] and not torch.equal(trainer.model[0].weight, before)
@@ -25,7 +25,7 @@ def test_a_second_fit_trains_and_says_where_it_starts(capsys):
 @pytest.mark.parametrize("in_folder", [False, True])
 def test_a_new_rate_is_used_and_recorded_after_a_restore(tmp_path, in_folder):
     trainer = make_trainer(lr=0.01, dir=tmp_path if in_folder else None)
-    base = trainer.fit(batches(), batches(), epochs=3, schedule=one_cycle())
+    base = trainer.fit(batches(), batches(seed=1), epochs=3, schedule=one_cycle())
     run = trainer.fit(epochs=1, lr=0.0005, start=base.best)
     assert run.history["step/lr"] == [0.0005] * 5 and run.settings["lr"] == 0.0005
     assert trainer.fit(epochs=1).history["step/lr"] == [0.0005] * 5
@@ -49,14 +49,14 @@ def test_patience_starts_anew():
             state.log("valid/flat_loss", 1.0)
 
     trainer = make_trainer(callbacks=[Flat(), EarlyStopping("valid/flat_loss", patience=2)])
-    assert [len(trainer.fit(batches(), batches(), epochs=9).history["epoch"]) for _ in range(2)] == [3, 3]
+    assert [len(trainer.fit(batches(), batches(seed=1), epochs=9).history["epoch"]) for _ in range(2)] == [3, 3]
 
 
 @pytest.mark.parametrize("options", [{}, {"optimizer": torch.optim.SGD, "optimizer_args": {"momentum": 0.9}}])
 def test_an_unfrozen_backbone_trains_and_an_earlier_checkpoint_still_loads(options):
     trainer = make_trainer(**options)
     backbone, head = trainer.model[0].requires_grad_(False), trainer.model[4]
-    first = trainer.fit(batches(), batches(), epochs=1)
+    first = trainer.fit(batches(), batches(seed=1), epochs=1)
     frozen = learned(trainer)
     assert same_weights(backbone, toy_model()[0])
 

@@ -95,7 +95,7 @@ def test_everything_with_a_to_moves_and_the_rest_is_untouched():
 
 def test_budgets():
     trainer = make_trainer()
-    run = trainer.fit(batches(), batches(), steps=12)
+    run = trainer.fit(batches(), batches(seed=1), steps=12)
     assert run.history["step"] == [5, 10, 12] and run.history["epoch"] == [1, 2, 3]
     assert len(run.history["step/lr"]) == 12
     run = trainer.fit(epochs=1, schedule=one_cycle())
@@ -110,7 +110,7 @@ def test_a_budget_in_minutes_follows_the_clock():
         state.started -= 60
 
     trainer = make_trainer(callbacks=[DebugCallback("after_step", a_minute_passes)])
-    run = trainer.fit(batches(), batches(), minutes=6.5, valid_every=Every(minutes=2.5))
+    run = trainer.fit(batches(), batches(seed=1), minutes=6.5, valid_every=Every(minutes=2.5))
     assert run.status == "finished" and run.history["step"] == [3, 6, 7]
 
 
@@ -199,7 +199,9 @@ def test_history_keys():
     def loss(outputs, targets):
         return {"loss": F.cross_entropy(outputs, targets), "size": outputs.norm()}
 
-    run = make_trainer(loss=loss, metrics={"acc": accuracy}, train_metrics=False).fit(batches(), batches(), epochs=1)
+    run = make_trainer(loss=loss, metrics={"acc": accuracy}, train_metrics=False).fit(
+        batches(), batches(seed=1), epochs=1
+    )
     timings = {"time/seconds", "time/samples_per_second", "memory/peak_mb"}
     values = {"train/loss", "train/size", "valid/loss", "valid/size", "valid/acc", "step/loss", "step/lr"}
     assert set(run.history) == {"epoch", "step"} | values | timings
@@ -214,7 +216,7 @@ def test_modes():
         seen.add((model["student"][3].training, model["teacher"][1].training, torch.is_grad_enabled()))
         return F.mse_loss(model["student"](batch[0]), model["teacher"](batch[0]))
 
-    make_trainer(model, None, step=step, preflight=False).fit(batches(), batches(), epochs=2)
+    make_trainer(model, None, step=step, preflight=False).fit(batches(), batches(seed=1), epochs=2)
     assert seen == {(True, False, True), (False, False, False)}
     assert not any(module.training for module in model.modules()) and same_weights(model["teacher"], toy_model())
 
@@ -270,7 +272,7 @@ def test_a_plateau_scheduler_follows_the_monitor():
     def schedule(optimizer, total_steps):
         return lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
 
-    run = make_trainer(lr=0.01).fit(batches(), batches(), epochs=4, schedule=schedule)
+    run = make_trainer(lr=0.01).fit(batches(), batches(seed=1), epochs=4, schedule=schedule)
     assert run.history["step/lr"][::5] == [0.01, 0.01, 0.005, 0.0025]
 
 
@@ -293,7 +295,7 @@ def test_sparse_gradients_are_clipped_and_never_fused(layer):
 
 def test_a_lazy_model_trains_and_saves(tmp_path):
     model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(3))
-    run = make_trainer(model, lr=0.05, dir=tmp_path).fit(batches(), batches(), epochs=3)
+    run = make_trainer(model, lr=0.05, dir=tmp_path).fit(batches(), batches(seed=1), epochs=3)
     assert run.last["model"]["0.weight"].shape == (8, 4) and run.history["valid/loss"][-1] < 0.8
 
 
@@ -307,7 +309,7 @@ def test_stop_from_another_thread():
 
     trainer = make_trainer()
     trainer.stop("nothing is running")
-    run = trainer.fit(batches(), batches(), epochs=100, callbacks=[Elsewhere()])
+    run = trainer.fit(batches(), batches(seed=1), epochs=100, callbacks=[Elsewhere()])
     assert (run.status, run.reason, run.history["step"]) == ("stopped", "enough", [3]) and "enough" in run.summary()
     assert trainer.fit(epochs=1).status == "finished"
 
@@ -321,12 +323,12 @@ def test_a_fit_runs_outside_the_main_thread():
 
 
 def test_what_is_printed(capsys):
-    make_trainer().fit(batches(), batches(), epochs=2)
+    make_trainer().fit(batches(), batches(seed=1), epochs=2)
     assert capsys.readouterr() == ("", "")
-    make_trainer(progress="auto").fit(batches(), batches(), epochs=2)
+    make_trainer(progress="auto").fit(batches(), batches(seed=1), epochs=2)
     out, err = capsys.readouterr()
     assert out.count("valid/loss") == 2 and "finished" in out and "\r" not in out + err
-    make_trainer(progress="bar").fit(batches(), batches(), epochs=2)
+    make_trainer(progress="bar").fit(batches(), batches(seed=1), epochs=2)
     out, err = capsys.readouterr()
     assert out.count("valid/loss") == 2 and "/10 [00:00<" in err
 
