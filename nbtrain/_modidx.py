@@ -2063,6 +2063,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'nbtrain.rate_finder.RateSweep._repr_html_': ( 'rate_finder.html#ratesweep._repr_html_',
                                                                                     'nbtrain/rate_finder.py'),
                                      'nbtrain.rate_finder.RateSweep.plot': ('rate_finder.html#ratesweep.plot', 'nbtrain/rate_finder.py'),
+                                     'nbtrain.rate_finder._bar': ('rate_finder.html#_bar', 'nbtrain/rate_finder.py'),
                                      'nbtrain.rate_finder._has_exploded': ('rate_finder.html#_has_exploded', 'nbtrain/rate_finder.py'),
                                      'nbtrain.rate_finder._losses': ('rate_finder.html#_losses', 'nbtrain/rate_finder.py'),
                                      'nbtrain.rate_finder._smoothed': ('rate_finder.html#_smoothed', 'nbtrain/rate_finder.py'),

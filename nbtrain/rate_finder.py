@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ from .callback import Dispatcher, hooks_of
 from .copies import clone
 from .display import page
 from .display.charts import Chart, Curve, smooth
+from .display.kernel import has_kernel
 from .errors import ConfigError, NonFiniteError, positive
 from .feed import make_feed
 from .feed.base import Feed
@@ -118,12 +120,19 @@ def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any]) -> Iterator[
         yield
 
 
+def _bar(steps: int, progress: str | bool) -> Any:
+    from tqdm import tqdm
+
+    is_wanted = progress not in (False, None, "text") and (has_kernel() or (sys.stdout and sys.stdout.isatty()))
+    return tqdm(desc="lr_find", total=steps, file=sys.stdout, leave=False, delay=3, disable=not is_wanted)
+
+
 def _has_exploded(losses: Sequence[float]) -> bool:
     early = [loss for loss in losses[:10] if math.isfinite(loss)]
     return len(losses) > 10 and bool(early) and losses[-1] > max(early) + 3 * abs(max(early))
 
 
-def _losses(loop: Loop, rates: Sequence[float]) -> list[float]:
+def _losses(loop: Loop, rates: Sequence[float], bar: Any) -> list[float]:
     state, feed, (updater, _) = loop.state, loop.feed, loop.stride.phases[0]
     for group in updater.optimizer.param_groups if not updater.rate else ():
         group["lr"] = 1.0
@@ -140,6 +149,7 @@ def _losses(loop: Loop, rates: Sequence[float]) -> list[float]:
                 raise
             break
         losses = list(state.history.get("step/loss", ()))
+        bar.update(len(losses) - bar.n)
     return losses
 
 
@@ -166,8 +176,8 @@ def find_rate(setup: Setup, learner: Learner, train: Any, low: float, high: floa
     ]
     bare = replace(setup, callbacks=stand_ins, metrics={}, monitor=None, dir=None, progress=False)
     rates = np.geomspace(low, high, steps).tolist()
-    with _undone(learner, feed, callbacks):
+    with _undone(learner, feed, callbacks), _bar(steps, setup.progress) as bar:
         if setup.seed is not None:
             rng.seed_all(setup.seed)
-        losses = _losses(assemble(bare, learner, Job(feed, None, Budget.of(steps=steps))), rates)
+        losses = _losses(assemble(bare, learner, Job(feed, None, Budget.of(steps=steps))), rates, bar)
     return RateSweep(rates[: len(losses)], losses, suggested_rate(rates[: len(losses)], losses))

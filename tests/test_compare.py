@@ -1,8 +1,7 @@
 import pytest
 import torch.nn.functional as F
 
-from nbtrain import Batches, ConfigError, EarlyStopping, Trainer, accuracy, load_run
-from nbtrain.comparison import compare
+from nbtrain import Batches, ConfigError, EarlyStopping, Trainer, accuracy, compare, load_run
 from nbtrain.testing import toy_data, toy_model
 
 TRAIN, VALID = Batches(*toy_data(), batch_size=32, shuffle=True), Batches(*toy_data(seed=1), batch_size=None)

@@ -12,12 +12,7 @@ from nbtrain import Batches, Callback, ConfigError, Phase, Trainer, TrainingErro
 from nbtrain.callbacks import EMA, ActivationPenalty, Mixup, WeightPenalty
 from nbtrain.callbacks.layer_stats import LayerStats
 from nbtrain.callbacks.rewind import Rewind
-from nbtrain.rate_finder import find_rate
 from nbtrain.testing import same_weights, toy_data, toy_model
-
-
-def lr_find(trainer, train, low=1e-6, high=10.0, steps=100):
-    return find_rate(trainer._setup, trainer._learner, train, low, high, steps)
 
 
 class Counting:
@@ -79,7 +74,7 @@ def test_it_leaves_no_trace(case, tmp_path):
         train, jitter = make_data(), Jitter()
         trainer = Trainer(toy_model(), F.cross_entropy, callbacks=[jitter], progress=False, **options)
         for budget in ({"epochs": 1}, {"steps": 2} if case != "own place" else {"epochs": 1}, {"epochs": 1}):
-            assert not looks or len(lr_find(trainer, train, steps=12).losses) >= 10
+            assert not looks or len(trainer.lr_find(train, steps=12).losses) >= 10
             run = trainer.fit(train, **budget)
         results.append((trainer.model, run.history["step/loss"], run.history["step/lr"], jitter.steps, random.random()))
     assert same_weights(results[0][0], results[1][0]) and results[0][1:] == results[1][1:]
@@ -91,7 +86,7 @@ def test_the_library_of_callbacks_is_left_as_it_was():
         callbacks = [Mixup(), EMA(), LayerStats(), Rewind(), WeightPenalty(l2=1e-3), ActivationPenalty("2", l1=1e-3)]
         trainer = Trainer(toy_model(), F.cross_entropy, callbacks=callbacks, seed=0, progress=False)
         for _ in range(2):
-            assert not looks or len(lr_find(trainer, loader(), high=0.1, steps=12).losses) == 12
+            assert not looks or len(trainer.lr_find(loader(), high=0.1, steps=12).losses) == 12
             assert not any(module._forward_hooks for module in trainer.model.modules())
             run = trainer.fit(loader(), loader(), epochs=1)
         results.append((trainer.model, run.history["valid/loss"]))
@@ -115,9 +110,9 @@ def test_modes_gradients_and_the_folder_are_untouched_however_it_ends(error, tmp
     group, streams = trainer.optimizer.param_groups[0], torch.get_rng_state()
     if error:
         with pytest.raises((TrainingError, KeyboardInterrupt)):
-            lr_find(trainer, loader())
+            trainer.lr_find(loader())
     else:
-        lr_find(trainer, loader(), steps=20)
+        trainer.lr_find(loader(), steps=20)
     assert all(calls) and not model.training and model.calls == 0 and same_weights(model, toy_model())
     assert model[0].weight.grad is gradient and (gradient == 1).all() and model[4].weight.grad is None
     assert trainer.optimizer.param_groups[0] is group and group["lr"] == 1e-3 and not trainer.optimizer.state
@@ -130,7 +125,7 @@ def test_the_suggestion_is_below_the_known_limit_of_a_quadratic(scale):
     limit = 2 / torch.linalg.eigvalsh(2 * x.T @ x / len(x)).max().item()  # above it, gradient descent diverges
     model, train = nn.Linear(4, 1, bias=False), [(x, x.sum(1, keepdim=True))]
     nn.init.zeros_(model.weight)
-    sweep = lr_find(Trainer(model, F.mse_loss, torch.optim.SGD, progress=False), train, high=100)
+    sweep = Trainer(model, F.mse_loss, torch.optim.SGD, progress=False).lr_find(train, high=100)
     assert limit / 100 < sweep.suggestion < limit / 2 and len(sweep.losses) < 100  # it stopped at the explosion
     axes = sweep.plot().axes[0]
     assert axes.get_xscale() == "log" and axes.get_ylim()[1] < 2 * sweep.losses[0]
@@ -139,9 +134,9 @@ def test_the_suggestion_is_below_the_known_limit_of_a_quadratic(scale):
 
 def test_a_loss_that_does_not_fall_suggests_nothing():
     trainer = Trainer(toy_model(), F.cross_entropy, seed=0, progress=False)
-    sweep = lr_find(trainer, loader(), low=1e-12, high=1e-10, steps=50)
+    sweep = trainer.lr_find(loader(), low=1e-12, high=1e-10, steps=50)
     assert sweep.suggestion is None and "did not fall" in repr(sweep) and sweep.plot().axes
-    assert sweep.losses == lr_find(trainer, loader(), low=1e-12, high=1e-10, steps=50).losses
+    assert sweep.losses == trainer.lr_find(loader(), low=1e-12, high=1e-10, steps=50).losses
 
 
 def test_what_it_refuses():
@@ -156,7 +151,7 @@ def test_what_it_refuses():
         (Trainer(model, phases=phases), loader(), {}, "phases"),
     ]:
         with pytest.raises(ConfigError, match=words):
-            lr_find(who, train, **options)
+            who.lr_find(train, **options)
 
 
 def test_bad_data_is_not_taken_for_a_high_rate():
@@ -164,6 +159,6 @@ def test_bad_data_is_not_taken_for_a_high_rate():
     x[90] = math.nan
     train = Batches(x, y, batch_size=16)
     with pytest.raises(TrainingError) as caught:
-        lr_find(Trainer(toy_model(), F.cross_entropy), train)
+        Trainer(toy_model(), F.cross_entropy).lr_find(train)
     assert 90 in caught.value.samples
-    assert lr_find(Trainer(toy_model(), F.cross_entropy, on_nonfinite="skip", seed=0), train).suggestion
+    assert Trainer(toy_model(), F.cross_entropy, on_nonfinite="skip", seed=0).lr_find(train).suggestion
