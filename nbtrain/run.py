@@ -23,6 +23,7 @@ from .display.story import story_of_run
 from .display.summary import ending, summarise
 from .errors import CheckpointError, counted, positive, require
 from .history import History, ranked
+from .preflight.report import PreflightReport
 
 if TYPE_CHECKING:
     from nbtrain.display.plots import Plot
@@ -54,7 +55,7 @@ class Run:
     best: Checkpoint | None = None  # `None` without validation
     last: Checkpoint | None = None
     parent: Run | None = None  # the run that this one continued from
-    preflight: Any = None  # its report
+    preflight: PreflightReport | None = None
     dir: Path | None = None
     id: str = ""
 
@@ -137,7 +138,8 @@ def _load_fit(folder: Path) -> Run:
     )
     facts, (history, events) = read_facts(folder), read_record(folder)
     run = Run(facts["name"], facts["status"], facts["reason"], history, facts["settings"], events)
-    run.preflight, run.dir, run.id = facts["preflight"], folder, facts["id"]
+    run.preflight = PreflightReport.from_dict(facts["preflight"]) if facts["preflight"] else None
+    run.dir, run.id = folder, facts["id"]
     run.monitor = facts["monitor"] and Best(facts["monitor"]["key"], mode=facts["monitor"]["mode"])
     if run.status == "running" and not is_running:
         run.status, run.reason = "interrupted", "its process ended without warning"

@@ -154,6 +154,7 @@ def test_a_fit_is_watched_paused_resumed_and_saved(tmp_path):
         changes(expect, fit.locator('img[alt="loss"]'))
         expect(fit).to_contain_text("interrupt the kernel")
         expect(fit).to_contain_text("samples/s")
+        expect(fit).to_contain_text("Preflight")
         expect(fit.locator("tr.best")).to_have_count(1)
         expect(fit.locator("button")).to_have_count(0)
 

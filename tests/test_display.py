@@ -22,6 +22,7 @@ from nbtrain.display.charts import BUCKETS, chart_of, marks_of, thin
 from nbtrain.display.live import Live, Result
 from nbtrain.display.plots import Plot, grid
 from nbtrain.display.story import Story, story_of_run
+from nbtrain.display.text import Lines
 from nbtrain.display.widget import Widget
 from nbtrain.errors import ConfigError
 from nbtrain.history import History
@@ -232,6 +233,14 @@ def test_restored_weights_and_a_monitor_that_is_maximised(outputs, unpainted):
     trainer_with(Scoring(), stop, Result(), monitor=Best("score", mode="max")).fit(*data(), epochs=9)
     assert "early stopping" in final(outputs) and "now holds the best weights by score, of epoch 2" in final(outputs)
     assert '<tr class="best"><td>2</td>' in outputs[-1][0]["text/html"]
+
+
+@pytest.mark.parametrize("view", [Widget, Live, Result, Lines])
+def test_the_preflight_is_shown_and_finds_the_same(view, tmp_path, outputs, unpainted, capsys):
+    run = trainer_with(view(), dir=tmp_path).fit(*data(), epochs=1)
+    assert run.preflight.line() == trainer_with(dir=tmp_path / "unseen").fit(*data(), epochs=1).preflight.line()
+    assert run.preflight.line() in load_run(tmp_path)._repr_html_()
+    assert run.preflight.line() in (capsys.readouterr().out if view is Lines else final(outputs))
 
 
 def test_averaged_weights_are_named():

@@ -21,7 +21,7 @@ __all__ = ['STYLE', 'text', 'card', 'note', 'encoded', 'image', 'bar', 'titled',
 
 # %% ../../nbs/display/page.ipynb #2947a218
 STYLE = """<style>
-.nbt{max-width:870px;font-size:13px;line-height:1.5;font-variant-numeric:tabular-nums;white-space:normal}
+.nbt{max-width:870px;margin-bottom:4px;font-size:13px;line-height:1.5;font-variant-numeric:tabular-nums;white-space:normal}
 div.nbt p,div.nbt details{margin:3px 0;padding:0;overflow-wrap:anywhere}
 .nbt summary{cursor:pointer}
 .nbt .dim{opacity:.68}

@@ -21,13 +21,14 @@ __all__ = ['Widget']
 
 # %% ../../nbs/display/widget.ipynb #64a3017c
 _TABS = """<style>
-.nbt-live{max-width:880px}
+.nbt-live{max-width:870px}
+.nbt-live .nbt{margin:0}
 .nbt-live .widget-html,.nbt-live .widget-html>.widget-html-content{margin:0;line-height:1.5;min-width:0}
 .nbt-live .jupyter-widgets.widget-tab{margin:4px 0 0}
 .nbt-live .jupyter-widgets.widget-tab>.widget-tab-contents{padding:0;border:0;background:none}
 .nbt-live .jupyter-widgets.widget-tab>.lm-TabBar{min-height:28px;border-bottom:1px solid #8885}
 .nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab{flex:0 1 auto;min-height:27px;margin:0;padding:0 14px;
-  border:0;background:none;transform:none;line-height:27px;cursor:pointer;font-family:inherit}
+  border:0;background:none;transform:none;line-height:27px;cursor:pointer;font-family:var(--jp-ui-font-family,inherit)}
 .nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab.lm-mod-current{min-height:27px;
   background:none;transform:none;box-shadow:inset 0 -2px #3b82f6}
 .nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab.lm-mod-current:before{display:none}
