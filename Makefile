@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-export PATH := $(CURDIR)/$(BIN):$(CURDIR)/scripts/bin:$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test browser lint drift export edit outputs readme setup
+.PHONY: demo test browser lint drift export edit outputs setup
 
 demo: .venv/.demo
 	@$(BIN)/nbtrain demo
@@ -24,16 +24,13 @@ drift: .venv/.dev
 	$(BIN)/python scripts/drift.py
 
 export: .venv/.dev
-	$(BIN)/nbdev-clean && $(BIN)/nbdev-export
+	$(BIN)/nbdev-clean && $(BIN)/nbdev-export && $(BIN)/python scripts/readme.py
 
 edit: .venv/.dev
 	$(BIN)/python scripts/edit.py $(NB)
 
 outputs: .venv/.dev
 	$(BIN)/nbdev-test --save $(NB) && $(BIN)/nbdev-clean
-
-readme: .venv/.dev
-	$(BIN)/nbdev-readme
 
 setup: .venv/.dev
 

@@ -35,7 +35,7 @@ def script(folder: Path, epochs: int, has_trained: Any) -> None:
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)
     train = DataLoader(Noisy(*toy_data(200)), 8, shuffle=True, num_workers=2)
-    valid = DataLoader(Noisy(*toy_data(seed=1)), 32)
+    valid = DataLoader(TensorDataset(*toy_data(seed=1)), 32)
     callbacks = [Checkpoints(when=Every(steps=3)), DebugCallback("after_step", lambda state: has_trained.send(None))]
     options = {"metrics": {"acc": accuracy}, "accumulate": 2, "seed": 0, "progress": False}
     trainer = Trainer(toy_model(), F.cross_entropy, callbacks=callbacks, dir=folder, resume=True, **options)

@@ -1,10 +1,12 @@
-"""Fail unless the package is exactly what the notebooks export, and the notebooks are clean."""
+"""Fail unless the package and the README are exactly what the notebooks export, and the notebooks are clean."""
 
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from readme import readme
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -23,10 +25,11 @@ def drifted() -> list[Path]:
         for command in ("nbdev-clean", "nbdev-export"):
             subprocess.run([command], cwd=copy, check=True)
         ours, fresh = contents(ROOT), contents(copy)
+    ours[Path("README.md")], fresh[Path("README.md")] = (ROOT / "README.md").read_bytes(), readme().encode()
     return sorted(path for path in ours.keys() | fresh.keys() if ours.get(path) != fresh.get(path))
 
 
 if __name__ == "__main__":
     if paths := drifted():
         sys.exit("Not what the notebooks give; edit them and run `make export`:\n" + "\n".join(map(str, paths)))
-    print("The package matches the notebooks.")
+    print("The package and the README match the notebooks.")

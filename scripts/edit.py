@@ -35,6 +35,7 @@ def edit(notebook: Path) -> None:
     run("ruff", "format", "--quiet", notebook)
     run("nbdev-clean", "--fname", notebook)
     run("nbdev-export")
+    run(sys.executable, Path(__file__).with_name("readme.py"))
 
 
 if __name__ == "__main__":
