@@ -42,8 +42,8 @@ def collate(rows, kind):
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
 
 
-def four_and_one(kind="gpt2"):
-    generator = torch.Generator().manual_seed(0)
+def four_and_one(kind="gpt2", seed=0):
+    generator = torch.Generator().manual_seed(seed)
     rows = [[torch.randint(1, VOCABULARY, (n,), generator=generator) for n in lengths] for lengths in LENGTHS]
     return [collate(each, kind) for each in rows], collate([row for each in rows for row in each], kind)
 
@@ -91,7 +91,7 @@ def test_metrics_see_aligned_tokens():
 def test_it_is_the_plain_loop():
     (four, _), model = four_and_one(), pretrained("gpt2", dropout=0.2)
     plain = copy.deepcopy(model).train()
-    make_trainer(model, None, torch.optim.AdamW(model.parameters())).fit(four, four, epochs=2)
+    make_trainer(model, None, torch.optim.AdamW(model.parameters())).fit(four, four_and_one(seed=1)[0], epochs=2)
     torch.manual_seed(0)
     optimizer = torch.optim.AdamW(plain.parameters())
     for batch in four * 2:
@@ -146,7 +146,7 @@ def test_resuming_in_a_new_trainer_is_exact(style, tmp_path):
     def fit(folder, *callbacks):
         model = pretrained(style, dropout=0.2) if style == "gpt2" else Language(style)
         trainer = make_trainer(model, None, accumulate=2, metrics=[perplexity], dir=tmp_path / folder, resume=True)
-        run = trainer.fit(four_and_one()[0], four_and_one()[0], epochs=3, callbacks=callbacks)
+        run = trainer.fit(four_and_one()[0], four_and_one(seed=1)[0], epochs=3, callbacks=callbacks)
         return learned(trainer), numbers(run)
 
     with pytest.raises(KeyboardInterrupt):
