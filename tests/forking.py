@@ -7,7 +7,9 @@ import tempfile
 from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "nbdev.test", "pandas", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "nbtrain", "nbdev.test", "matplotlib.figure", "pandas", "sklearn.datasets", "pytest"]
+)
 
 
 def _enter(log, environment, function, arguments):

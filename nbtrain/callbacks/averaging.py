@@ -196,6 +196,8 @@ class Average(Carried, CallbackGroup):
     def _end(self, state: State) -> None:
         try:
             (self._show if state.status in ("finished", "stopped") else self._hide)(state)
+            if self.trained:  # so that the summary says which weights the model holds
+                state.note("average", f"the {type(self).__name__} average of the weights")
         finally:
             self.leave(state)
             self._live, self._norms = {}, {}
