@@ -9,6 +9,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from .. import rng
 from ..errors import ConfigError, release
 from ..feed.identity import fingerprint
@@ -16,6 +18,7 @@ from .probe import SECONDS, Probe
 from .registry import Preflight, refusal
 from .report import CheckResult, PreflightReport
 from .sample import CannotApply, tensors_of
+from .undo import is_summable
 from ..state import State
 
 # %% auto #0
@@ -33,7 +36,11 @@ def _stamp(probe: Probe, data: Any) -> Any:
             held = sample.undo.numbers()
         else:
             held = list(tensors_of(data).values())
-    return id(data), fingerprint(data), [repr(each.sum().item()) for each in held]
+    return (
+        id(data),
+        fingerprint(data),
+        [repr(each.sum().item()) for each in held if isinstance(each, np.ndarray) or is_summable(each)],
+    )
 
 
 def _situation(probe: Probe, feeds: list[Any]) -> Any:

@@ -20,6 +20,7 @@ from .probe import Probe
 from .report import CheckResult, Status
 from .sample import CannotApply, spread
 from .undo import is_dense, is_own
+from .watch import leaves_under
 
 # %% auto #0
 __all__ = ['unregistered_layers', 'optimizer_parameters', 'unused_parameters', 'symmetric_init', 'eval_dropout']
@@ -52,8 +53,9 @@ def unregistered_layers(data: Any, context: PreflightContext) -> CheckResult:
     for prefix, module in probe.model.named_modules():
         for name in vars(module).keys() - _OF_MODULES:
             for path, tensor in _hidden(vars(module)[name], f"{prefix}.{name}".lstrip(".")):
-                if tensor.requires_grad and tensor.is_leaf and tensor not in probe.names:
-                    paths += [path] if reached is None or tensor in reached else []
+                own = [tensor] if tensor.is_leaf else leaves_under(tensor)  # as after nn.Parameter(...).to(device)
+                hidden = [each for each in own if each.requires_grad and each not in probe.names]
+                paths += [path for each in hidden if (tensor.is_leaf if reached is None else each in reached)]
     if paths:
         return CheckResult.warning(
             f"The model uses {counted(len(paths), 'parameter')} in {listed(sorted(set(paths)))} that "

@@ -133,6 +133,12 @@ class Probe:
         learner = self.state.learner
         held = [each for updater in self.updaters for each in parameters_of(updater.optimizer)]
         roots = [*learner.computers, *held, *learner.extra_state.values(), *self.loop.metrics.values()]
+        for schedule in self.loop.schedules.values():
+            roots += [
+                schedule.scheduler,
+                getattr(schedule.scheduler, "lr_lambdas", ()),
+                schedule.optimizer.param_groups,
+            ]
         self.undo = Undo(*roots)
         with ExitStack() as stack:
             if "torch._dynamo" in sys.modules:  # compiling for a probe would take far longer than the probe

@@ -195,11 +195,16 @@ def learning_rate(data: Any, context: PreflightContext) -> CheckResult:
             return CheckResult.warning(message, {"lr": updater.rate}, "Set lr above zero; a schedule only scales it.")
     if probe.is_edited:
         raise CannotApply("A callback may change the step.")
-    chance = [level for _, _, level in against_chance(probe.working.watcher.calls)]
+    known = list(against_chance(probe.working.watcher.calls))
+    chance, by_class = (
+        [level for _, _, level in known],
+        known and all("entropy" in c.kind or "nll" in c.kind for c, *_ in known),
+    )
+    peak, end = (5, 3) if by_class else (30, 8)  # a squared error makes much of a harmless overshoot
     history = trial_losses(probe, probe.part, 3)
     for updater, losses in zip(probe.updaters, history.T):
         level = max(abs(losses[0]), max(chance) if chance and len(probe.updaters) == 1 else 1)
-        if losses.max() > 8 * level and losses[-2:].max() > 3 * level:
+        if losses.max() > peak * level and losses[-2:].max() > end * level:
             shown = " → ".join(f"{loss:.3g}" for loss in losses)
             return CheckResult.warning(
                 f"At a rate of {updater.rate:.3g}, the loss on one batch exploded in trial steps on it: {shown}.",

@@ -40,7 +40,7 @@ def _numbers(values: Any) -> torch.Tensor:
     array = np.asarray(values)
     if array.dtype.kind in "biufc":
         kind = array.dtype.newbyteorder("=") if array.dtype.kind in "fc" else np.int64
-        return torch.from_numpy(np.require(array, kind, ["C", "W"]))
+        return torch.from_numpy(np.require(array, kind, ["C", "W"])).reshape(array.shape)
     array = np.array(values, dtype=object)
     codes: dict[Any, int] = defaultdict(lambda: len(codes))
     if hasattr(values, "isna"):
@@ -293,7 +293,7 @@ class Loaded(Indexed):
                 totals = _numbers(array.reshape(len(array), -1).sum(1)).cpu()[torch.from_numpy(rows)]
                 if totals.is_floating_point():
                     odd += (~totals.isfinite()).nonzero()[:3, 0].tolist()
-                elif not totals.is_complex():
+                else:
                     odd += [int(totals.argmin()), int(totals.argmax())]
         return [place // self.size for place in odd]
 
@@ -306,7 +306,7 @@ def _alone(data: Any) -> Sample | None:
     if isinstance(data, np.ndarray) and data.dtype == object and data.ndim == 1:
         data = data.tolist()
     if isinstance(data, Mapping):
-        return Table({key: _numbers(column) for key, column in data.items()})
+        return Table({key: _numbers(column) for key, column in data.items()}) if data else Sample([])
     if _is_array(data):
         table = Table(_numbers(data))
         table.titles = [str(title) for title in getattr(data, "columns", ())]
@@ -323,8 +323,25 @@ def _alone(data: Any) -> Sample | None:
     return Ragged(rows) if len({np.shape(row) for row in rows}) > 1 else Table(_numbers(rows))
 
 
+def _as_batch(samples: list[Any]) -> Any:
+    "One sample as a batch. Unlike torch's own collation, this takes a list of numbers for a row."
+
+    def stacked(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {key: stacked(each) for key, each in part.items()}
+        if isinstance(part, list | tuple) and not all(isinstance(each, int | float | np.number) for each in part):
+            return [stacked(each) for each in part]
+        is_numbers = isinstance(part, int | float | np.number | list | tuple) or _is_array(part)
+        return _numbers(part if _is_array(part) else np.array(part))[None] if is_numbers else [part]
+
+    return stacked(samples[0])
+
+
 def _by_sample(dataset: Any) -> Sample:
-    return Loaded(td.DataLoader(dataset, batch_size=1)) if len(dataset) else Sample([])
+    if not len(dataset):
+        return Sample([])
+    is_tensors = type(base_of(dataset, np.arange(0))[0]) is td.TensorDataset
+    return Loaded(td.DataLoader(dataset, batch_size=1, collate_fn=None if is_tensors else _as_batch))
 
 
 def read(data: Any, as_batches: bool = False) -> Sample:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import DatasetError
+from ..errors import DatasetError, counted
 from .undo import is_dense
 from ..steps import is_row
 from ..tree import batch_size, leaves
@@ -144,7 +144,8 @@ class Sample:
     @property
     def extent(self) -> str:
         "`seen`, in words."
-        return f"all {self.total:,} rows" if self.seen == self.total else f"{self.seen:,} of {self.total:,} rows"
+        share = f"{self.seen:,} of" if self.seen < self.total else "all" if self.total > 1 else "the"
+        return f"{share} {counted(self.total, 'row')}"
 
     @cached_property
     def columns(self) -> dict[str, torch.Tensor]:
@@ -189,9 +190,13 @@ class Sample:
             raise CannotApply(f"batch{path} differs in shape from batch to batch.")
         if len(chunks[0][0]) != len(chunks[0][1]):
             raise CannotApply(f"batch{path} does not have a row for each sample.")
-        joined, indices = torch.cat([x for _, x in chunks]).cpu(), np.array([row for rows, _ in chunks for row in rows])
-        order = np.argsort(indices, kind="stable") if by_index and indices.ndim == 1 else np.arange(len(joined))
-        return joined[torch.from_numpy(order[spread(len(joined), most)])]
+        indices = np.concatenate([np.asarray(rows) for rows, _ in chunks])
+        order = np.argsort(indices, kind="stable") if by_index and indices.ndim == 1 else np.arange(len(indices))
+        if len(indices) <= 4 * most:
+            return torch.cat([x for _, x in chunks]).cpu()[torch.from_numpy(order[spread(len(order), most)])]
+        starts, picks = np.cumsum([0, *(len(x) for _, x in chunks)]), order[spread(len(order), most)]
+        numbers = np.searchsorted(starts, picks, side="right") - 1
+        return torch.stack([chunks[n][1][pick - starts[n]] for n, pick in zip(numbers, picks)]).cpu()
 
     def find(self, path: str, test: Any, most: int = 5) -> Found:
         "Where `test(values)` is true in a column. A test may give `None` for nowhere."

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,12 @@ __all__ = ['split_overlap', 'split_scale', 'input_scale', 'constant_inputs']
 
 # %% ../../nbs/preflight/splits.ipynb #249b2210
 def _hashes(sample: Sample, paths: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    "A hash of each row that was seen, and the rows."
+    "A hash of each row that was seen, and the rows. Of vast data, only some chunks are hashed."
+    every = 1 + sample.seen * sum(min(4_096, sample.columns[path][0].numel()) for path in paths) // 2**27
     total: Any = 0
     for salt, path in enumerate(paths):
         hashes, rows = [], []
-        for own, values in sample.chunks(path):
+        for own, values in islice(sample.chunks(path), 0, None, every):
             if len(own) != len(values) or values.is_complex():
                 raise CannotApply(f"batch{path} does not have a row for each sample.")
             flat = values.reshape(len(values), -1)
@@ -37,7 +39,7 @@ def _hashes(sample: Sample, paths: list[str]) -> tuple[np.ndarray, np.ndarray]:
             bits = flat.float().view(torch.int32) if flat.is_floating_point() else flat
             weights = np.random.default_rng(salt).integers(2**63, size=flat.shape[1], dtype=np.uint64) | np.uint64(1)
             hashes.append(bits.numpy().astype(np.uint32).astype(np.uint64) @ weights)
-            rows.append(np.asarray(own))
+            rows.append(np.arange(own.start, own.stop) if isinstance(own, range) else np.asarray(own))
         total = total + np.concatenate(hashes)
     return total, np.concatenate(rows)
 
@@ -63,20 +65,21 @@ def _is_continuous(sample: Sample, paths: list[str]) -> bool:
 def split_overlap(data: Any, context: PreflightContext) -> CheckResult:
     "No validation row is in the training data."
     valid, train = context.valid_sample(), context.sample(data)
-    shared, out_of = _shared_indices(train, valid), valid.total
+    shared, out_of, among = _shared_indices(train, valid), valid.total, train.total
     if not len(shared):
         paths = [path for path in train.inputs if path in valid.columns]
         if not paths:
             raise CannotApply("The batches have no inputs to compare.")
         (ours, _), (theirs, rows) = _hashes(train, paths), _hashes(valid, paths)
-        is_shared, counts = np.isin(theirs, ours), np.unique(ours, return_counts=True)[1]
+        kinds, counts = np.unique(ours, return_counts=True)
+        is_shared = kinds[np.searchsorted(kinds, theirs) % len(kinds)] == theirs
         by_chance = counts[counts > 1].sum() / len(ours) * len(theirs)
         distinct = len(np.unique(theirs[is_shared]))
         is_rich = _is_continuous(train, paths) and len(counts) > max(8, len(ours) / 4)
         beyond_chance = is_shared.sum() > 2 * by_chance + 2 or (is_rich and distinct > 4 * (by_chance > 0))
-        shared, out_of = rows[is_shared & (beyond_chance or context.valid is data)], len(rows)
+        shared, out_of, among = rows[is_shared & (beyond_chance or context.valid is data)], len(rows), len(ours)
     if not len(shared):
-        return CheckResult.passed(f"None of {valid.extent} of validation is among {train.extent} of training.")
+        return CheckResult.passed(f"Compared {out_of:,} validation rows with {among:,} training rows.")
     return CheckResult.warning(
         f"{len(shared):,} of {out_of:,} validation rows are also in the training data (rows "
         f"{listed(shared.tolist(), 5)}), so validation will flatter the model.",

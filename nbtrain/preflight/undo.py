@@ -28,7 +28,7 @@ from .. import rng
 from ..copies import ATOMS
 
 # %% auto #0
-__all__ = ['is_own', 'is_dense', 'Undo']
+__all__ = ['is_own', 'is_dense', 'is_summable', 'Undo']
 
 # %% ../../nbs/preflight/undo.ipynb #dd456fed
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
@@ -65,7 +65,9 @@ def _slots(thing: Any) -> list[tuple[Any, str]]:
 
 
 def _get(owner: Any, name: str) -> Any:
-    return owner.get(name) if isinstance(owner, dict) else getattr(owner, name, None)
+    if isinstance(owner, dict | type):
+        return (vars(owner) if isinstance(owner, type) else owner).get(name)
+    return getattr(owner, name, None)
 
 
 def _contents(box: Any) -> list[Any]:
@@ -86,6 +88,11 @@ def is_dense(thing: Any) -> bool:
     if type(thing) not in (torch.Tensor, nn.Parameter) or thing.layout != torch.strided:
         return False
     return not (thing.is_meta or thing.is_nested or thing.is_quantized)
+
+
+def is_summable(thing: Any) -> bool:
+    "Whether `thing` is a tensor that torch sums in its own type. It would first copy bytes as integers."
+    return is_dense(thing) and (thing.is_floating_point() or thing.dtype == torch.int64)
 
 
 class _Journal(TorchDispatchMode):
@@ -182,9 +189,9 @@ class Undo:
         return affords
 
     def numbers(self) -> list[Any]:
-        "The tensors and arrays of numbers that are in memory."
-        arrays = [each for each in self.arrays if type(each) is np.ndarray and each.dtype.kind in "biuf"]
-        return [*(data for _, data, _, _ in self.tensors if is_dense(data)), *arrays]
+        "The tensors and arrays in memory that can be summed."
+        arrays = [each for each in self.arrays if type(each) is np.ndarray and each.dtype.kind in "if"]
+        return [*(data for _, data, _, _ in self.tensors if is_summable(data)), *arrays]
 
     def overwritten(self) -> list[tuple[Any, Any]]:
         "The tensors and arrays whose values have changed, each with what it held."
