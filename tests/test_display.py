@@ -285,6 +285,7 @@ def test_phases_have_a_chart_each(outputs):
     model = toy_model()
     step = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])  # noqa: E731
     phases = {name: Phase(step, torch.optim.SGD(model[n].parameters(), 0.1)) for name, n in {"d": 0, "g": 4}.items()}
+    model[1].requires_grad_(False)
     run = Trainer(model, phases=phases, callbacks=[Result()], progress=False).fit(data()[0], epochs=2)
     plot = run.plot()
     assert [axes.get_title("left") for axes in plot.axes] == ["d/loss", "g/loss", "learning rate"]

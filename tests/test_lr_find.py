@@ -88,7 +88,7 @@ def test_the_library_of_callbacks_is_left_as_it_was():
         for _ in range(2):
             assert not looks or len(trainer.lr_find(loader(), high=0.1, steps=12).losses) == 12
             assert not any(module._forward_hooks for module in trainer.model.modules())
-            run = trainer.fit(loader(), loader(), epochs=1)
+            run = trainer.fit(loader(), [toy_data(seed=1)], epochs=1)
         results.append((trainer.model, run.history["valid/loss"]))
     assert same_weights(results[0][0], results[1][0]) and results[0][1] == results[1][1]
 

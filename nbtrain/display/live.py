@@ -98,7 +98,7 @@ class Live(Result):
                 self._callbacks = panels_of(state)
                 self._write(state, story_of_state(state))
                 self._open(state)
-                shares = (0.004, 0.027, 0.009) if self._callbacks else (0.004, 0.036)
+                shares = (0.004, 0.019, 0.007) if self._callbacks else (0.004, 0.026)
                 self._paces = [Pace(share, gap) for share, gap in zip(shares, (self.GAP, 0.5, 1.0))]
                 self._due, self._announce = 0.0, time.monotonic() + 2
 
@@ -111,6 +111,7 @@ class Live(Result):
             with self._harmless(), self._paces[0].spending():
                 self._write(state, story_of_state(state), "validating")
                 self._send(state)
+            self._due = self._paces[0].due = 0.0  # to say so as soon as it is over
 
     on_valid_end = on_epoch_end = on_batch_end
 
