@@ -30,7 +30,8 @@ class _Screen(logging.Handler):
 # %% ../nbs/logs.ipynb #c729245a
 class _File(logging.FileHandler):
     def __init__(self, path: Path, overwrite: bool) -> None:
-        is_first = multiprocessing.current_process().name == "MainProcess" and os.environ.get("RANK", "0") == "0"
+        is_worker = getattr(multiprocessing.current_process(), "_inheriting", False)  # while it imports the script
+        is_first = not is_worker and os.environ.get("RANK", "0") == "0"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if overwrite and is_first:

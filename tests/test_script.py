@@ -245,3 +245,18 @@ def test_a_real_script_and_a_real_shell():
     command, env = [sys.executable, "train.py", "--hidden", "5"], {**os.environ, "IPYTHONDIR": str(Path.cwd())}
     done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.stdout.splitlines() == ["handlers 0 30", "hidden 5", "cell 4", "run 6"], done.stderr
+
+
+def test_a_spawned_worker_does_not_empty_the_log():
+    script = """
+        import logging, multiprocessing, nbtrain
+        nbtrain.args(log_file="log", log_mode="overwrite")
+        logging.info(__name__)
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process()
+            worker.start()
+            worker.join()
+    """
+    Path("train.py").write_text(textwrap.dedent(script))
+    subprocess.run([sys.executable, "train.py"], check=True)
+    assert messages(Path("log").read_text()) == ["__main__", "__mp_main__"]
