@@ -14,6 +14,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from .budget import Budget, place_of
 from .callback import Dispatcher, flatten
 from .callbacks.early_stopping import EarlyStopping
@@ -31,7 +33,7 @@ from .feed import make_feed
 from .feed.base import Feed
 from .feed.streams import ONE_SHOT, OneShotFeed
 from .learner import Learner
-from .loop import Loop
+from .loop import Loop, judged_by
 from .schedules import Schedule
 from .settings import describe, settings_of_fit
 from .state import State
@@ -70,7 +72,7 @@ class Job:
     valid_every: Condition | None = None
     callbacks: Sequence[Any] = ()
     name: str | None = None
-    start: Any = None  # the fit and step of `start=`
+    start: Any = None  # a description of `start=`
     number: int = 0
     first_step: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
@@ -142,6 +144,14 @@ def _callbacks(setup: Setup, job: Job, state: State) -> list[Any]:
     return [*callbacks, *[check] * bool(check.missing), make_display(setup.progress), journal()]
 
 
+def _check_plateau(scheduler: Any, state: State, prefix: str) -> None:
+    key, mode = judged_by(state, prefix)
+    if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != mode:
+        raise ConfigError(
+            f'This scheduler is given {key}, so it would cut the rate as that improves. Use mode="{mode}".'
+        )
+
+
 def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
     "The loop for `job`. Its schedules have taken hold of the optimizers' rates."
     state, feed = new_state(setup, learner), job.feed
@@ -160,6 +170,7 @@ def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
             raise ConfigError("A scheduler that is already made has its own rates. Drop lr=, or pass a function.")
         own_steps = None if steps is None else max(1, (first + steps) // updater.every - first // updater.every)
         schedules[name] = Schedule(updater.optimizer, schedule, own_steps, updater.resting)
+        _check_plateau(schedules[name].scheduler, state, updater.prefix)
     lends_rates = any(each.scheduler is not None for each in schedules.values()) or bool([*flatten(job.callbacks)])
     lends_rates = lends_rates or any(getattr(each, "sets_rates", False) for each in hooks.callbacks.values())
     tally = Tally(setup.metrics if setup.train_metrics else {}, learner.model, learner.device)
@@ -169,7 +180,9 @@ def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
     loop = Loop(
         state, hooks, job.budget, feed, job.valid, valid_every, setup.metrics, monitor, schedules, lends_rates, stride
     )
-    given = {name: getattr(setup, name) for name in ("precision", "seed", "train_metrics", "monitor")}
+    given = {name: getattr(setup, name) for name in ("precision", "seed", "train_metrics", "monitor")} | {
+        "start": job.start
+    }
     job.settings = job.settings or settings_of_fit(
         loop, schedule=job.schedule if callable(job.schedule) else None, **given
     )

@@ -157,7 +157,6 @@ class Dispatcher:
         unique = {id(callback): callback for callback in flatten(list(callbacks))}
         self.callbacks: dict[str, Any] = {}  # by `callback_name` or class, numbered if there are several
         self.listeners: dict[str, list[tuple[str, Callable[..., Any]]]] = {hook: [] for hook in HOOKS}
-        self.decided_by = ""  # the first callback that answered the latest question
         seen: Counter[str] = Counter()
         for callback in unique.values():
             seen[title := str(getattr(callback, "callback_name", type(callback).__name__))] += 1
@@ -181,8 +180,10 @@ class Dispatcher:
                 if hook in _CHAINED:
                     value = (result,)
                     setattr(state, _CHAINED[hook], result)
-                elif result is _DECIDING[hook] and not overruled:
-                    overruled, self.decided_by = True, name
+                elif result is _DECIDING[hook]:
+                    overruled = True
+                    if hook == "on_epoch_end":  # at once, so that this hook's checkpoint holds it
+                        state.stop(f"stopped by {name}")
             except KeyboardInterrupt:
                 if state.interrupted:
                     raise

@@ -72,7 +72,7 @@ class Condition:
         "Whether `hook` is a moment to ask."
         if callable(self.source) or self.source == "epoch":
             return hook == "on_epoch_end"
-        return _count(state, self.source) != self.seen
+        return _count(state, self.source) != self.seen or self.true_at == state.step  # two hooks may share it
 
     def start(self, state: State) -> None:
         "A fit begins, with an empty history."
@@ -107,7 +107,8 @@ class Condition:
 
     def __repr__(self) -> str:
         source = repr(self.source) if isinstance(self.source, str) else getattr(self.source, "__name__", "function")
-        return self.name or f"{type(self).__name__}({source})"
+        options = [getattr(self, name) for name in ("threshold", "window", "n") if hasattr(self, name)]
+        return self.name or f"{type(self).__name__}({', '.join([source, *map(str, options)])})"
 
 
 def _count(state: State, key: Any) -> int:

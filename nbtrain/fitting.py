@@ -26,9 +26,10 @@ from .learner import Learner
 from .loop import Loop
 from .optimizers import set_rate
 from .preflight.gate import Gate
-from .resuming import data_changes, meet, newest_of, tidy, warn_if_inexact
+from .resuming import data_changes, meet, newest_of, tidy, warn_if_inexact, warn_if_outdated
 from .run import Run, find_checkpoints, load_run
 from .schedules import settings_of
+from .settings import note_drift
 from .signals import deferred_signals, short_interrupt
 from .state import State
 
@@ -122,7 +123,10 @@ class Fitter:
             loop = self.assemble(job)
             self.state = loop.state
             checkpoint = meet(loop, folder, job.number) if folder and self.resumes else None
-            has_ended = checkpoint is not None and checkpoint["fit"]["status"] in ("finished", "stopped")
+            # A paused fit that the user moved on from has ended too: the later ones were built on it as it stands.
+            endings = ("finished", "stopped", *(("interrupted", "failed") if self._is_built_on(job.number) else ()))
+            has_ended = checkpoint is not None and checkpoint["fit"]["status"] in endings
+            loop.is_reborn = checkpoint is not None
             # A stored fit has passed already, and checking it again would load samples that it is to skip.
             loop.report = self.gate.admit(loop.state) if checkpoint is None else _stored_report(loop.state)
             if folder and checkpoint is None:
@@ -138,9 +142,14 @@ class Fitter:
             return self._replay(loop, job, checkpoint)
         return self._run(loop, job, checkpoint, self.head)
 
+    def _is_built_on(self, number: int) -> bool:
+        return self.setup.dir is not None and any(stored > number for stored in stored_fits(self.setup.dir))
+
     def is_paused(self) -> bool:
         "Whether the last fit can be resumed."
-        return bool(self.runs) and self.runs[-1].status in ("interrupted", "failed") and self.runs[-1].last is not None
+        if self.job is None or self._is_built_on(self.job.number):
+            return False
+        return self.runs[-1].status in ("interrupted", "failed") and self.runs[-1].last is not None
 
     def resume(self, again: Job | None = None) -> Run | None:
         "Go on with the last fit. With `again`, do so only if that is the same call, and else give `None`."
@@ -219,6 +228,7 @@ class Fitter:
         return run
 
     def _replay(self, loop: Loop, job: Job, checkpoint: Mapping[str, Any]) -> Run:
+        warn_if_outdated(loop, checkpoint)
         loop.replay(checkpoint)
         load_callbacks(loop.hooks, checkpoint)
         assert loop.state.dir is not None
@@ -239,6 +249,7 @@ class Fitter:
                 schedule.end()
             learner.updaters[name].resting = settings_of(schedule.optimizer)
         learner.streams = None if self.setup.seed is None else rng.capture(learner.generators)
+        note_drift(learner, loop.settings)
         run.status, run.reason, run.events = state.status, state.reason, state.events
         shelves = [keeper.shelf for keeper in sorted(reversed(keepers), key=lambda keeper: keeper.has_final)]
         find_checkpoints(run, shelves, keeps_best=not (state.dir and keepers[-1].policies))

@@ -115,13 +115,27 @@ class Learner:
         self.place: dict[str, Any] | None = None  # from a checkpoint, until a fit brings the data
         self.streams: dict[str, Any] | None = None  # the random state that the next fit starts from
         self.exempt: dict[tuple[str, str], int] | None = None  # see `check_learned`; None while the guard is off
+        self.drift: dict[str, tuple[Any, Any]] = {}  # settings, before and after the last fit
+        self.unstable: set[tuple[str, str]] = set()  # parts of the data's fingerprints that reading it changes
         for name, thing in self.extra_state.items():
             state_of(name, thing)
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        "The model, and any loss or step that is a module."
+        return [part for part in self.computers if isinstance(part, nn.Module)]
+
+    def _loss_buffers(self) -> dict[str, torch.Tensor]:
+        # Such as a running centre. In torch's own losses, the buffers are settings.
+        held = set(self.model.buffers())
+        theirs = [module for module in self.modules[1:] if not type(module).__module__.startswith("torch.")]
+        named = {f"{n}.{name}": each for n, module in enumerate(theirs) for name, each in module.named_buffers()}
+        return {name: buffer for name, buffer in named.items() if buffer not in held}
 
     def looking(self, *feeds: Feed) -> AbstractContextManager[None]:
         "`looking`, at everything that this learner and `feeds` hold."
         generators = [*self.generators, *(generator for feed in feeds for generator in feed.generators)]
-        return looking(*(part for part in self.computers if isinstance(part, nn.Module)), generators=generators)
+        return looking(*self.modules, generators=generators)
 
     def start_guarding(self) -> None:
         "Exempt what is not finite now, the first time that this is called."
@@ -139,6 +153,7 @@ class Learner:
             "model": model_state(self.model),
             "optimizers": {name: optimizer_state(each, self.model) for name, each in self.optimizers.items()},
             "scaler": {name: each.scaler.state_dict() for name, each in self.updaters.items() if each.scaler},
+            "loss_buffers": self._loss_buffers(),
             "extra_state": {name: state_of(name, thing) for name, thing in self.extra_state.items()},
         }
 
@@ -166,6 +181,9 @@ class Learner:
             load_optimizer_state(updater.optimizer, self.model, saved["optimizers"][name], rates)
             if rates and updater.scaler and name in saved["scaler"]:
                 updater.scaler.load_state_dict(saved["scaler"][name])
+        for name, buffer in self._loss_buffers().items():
+            if name in saved["loss_buffers"]:
+                buffer.data = saved["loss_buffers"][name].to(buffer.device, copy=True)
         for name, thing in self.extra_state.items():
             load_into(thing, saved["extra_state"][name])
 

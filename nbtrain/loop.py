@@ -28,9 +28,16 @@ from .stride import Stride
 from .validation import measure
 
 # %% auto #0
-__all__ = ['Loop']
+__all__ = ['judged_by', 'Loop']
 
 # %% ../nbs/loop.ipynb #40aca728
+def judged_by(state: State, prefix: str) -> tuple[str, str | None]:
+    "The key that a phase's plateau scheduler follows, and its direction."
+    if state.monitor:
+        return state.monitor.key, state.monitor.mode
+    return f"{'valid' if state.validates else 'train'}/{prefix}loss", "min"
+
+
 @dataclass(eq=False, repr=False)
 class Loop:
     "One fit."
@@ -49,7 +56,9 @@ class Loop:
     settings: dict[str, Any] = field(default_factory=dict)
     id: str = ""  # tells this fit's checkpoints from any other's
     recorded: int = 0  # the step of the last point
+    judged: int = 0  # and of the last that the schedules have heard of
     resumed: Mapping[str, Any] | None = None  # the checkpoint to go on from
+    is_reborn: bool = False  # whether that was taken by another trainer, whose objects are gone
     report: Any = None  # of the preflight
 
     def __post_init__(self) -> None:
@@ -65,6 +74,8 @@ class Loop:
             ending = state.reason is not None or self.budget.is_spent(state, feed)
             if state.step > self.recorded and (self.valid_every(state) or ending):
                 self._record()
+            elif self.judged < self.recorded:
+                self._judge()
             elif feed.active and feed.done:
                 self._end_epoch()
             elif ending:
@@ -78,12 +89,18 @@ class Loop:
         state.status = "interrupted"
         self.hooks.fire("on_interrupt", state)
 
+    def _judge(self) -> None:
+        self.judged = self.recorded
+        for updater, schedule in self.stride.phases:
+            series = self.state.history.get(judged_by(self.state, updater.prefix)[0])
+            if series and series.steps[-1] == self.recorded:
+                schedule.judge(series[-1])
+
     def _end_epoch(self) -> None:
         self.feed.active = False
         if self.state.epoch > self.budget.origin[0] + bool(self.budget.origin[1]):  # a whole epoch of this fit
             self._require_learning()
-        if self.hooks.fire("on_epoch_end", self.state):
-            self.state.stop(f"stopped by {self.hooks.decided_by}")
+        self.hooks.fire("on_epoch_end", self.state)
 
     def _require_learning(self) -> None:
         for prefix in (prefix for prefix, had in self.stride.had_gradients.items() if not had):
@@ -133,8 +150,6 @@ class Loop:
                 state.note("nonfinite", f"{key} is {value}, so this validation cannot count as the best")
                 warnings.warn(f"At step {state.step}, {state.events[-1]['message']}.", stacklevel=1)
         self.tally.reset()
-        for schedule in self.schedules.values():
-            schedule.judge(state.logs.get(self.monitor, state.logs.get("train/loss")))
         self.recorded, state.settled, self._since = state.step, True, (state.elapsed, state.samples_seen)
 
     def _train_values(self) -> dict[str, float]:
@@ -188,6 +203,8 @@ class Loop:
         start_training(state.model)
         self.valid_every.start(state)
         self.hooks.fire("on_train_begin", state)
+        if self.is_reborn and self.feed.active:  # what a callback set for this epoch is in no checkpoint
+            self.hooks.fire("on_epoch_begin", state)
         if self.resumed is not None:  # again, for whatever the callbacks have just set up or reset
             self.load_state_dict(self.resumed)
             self.hooks.load_state_dict(clone(self.resumed["callbacks"]))
@@ -229,10 +246,9 @@ class Loop:
         "A checkpoint of this fit. Its tensors are the live ones: copy it before the next step."
         state, outside, now = self.state, self._outside or self._streams_and_modes(), self._fingerprints()
         # What changes as the data is read (a cache, a counter) does not tell which data it is.
-        self.fingerprints = {
-            role: {key: value for key, value in facts.items() if now[role].get(key) == value}
-            for role, facts in self.fingerprints.items()
-        }
+        for role, facts in self.fingerprints.items():
+            state.learner.unstable |= {(role, key) for key in facts if now[role].get(key) != facts[key]}
+            self.fingerprints[role] = {key: facts[key] for key in facts if (role, key) not in state.learner.unstable}
         return {
             **state.learner.weights(),
             "scheduler": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
@@ -256,6 +272,7 @@ class Loop:
                 "elapsed": state.elapsed,
                 "origin": self.budget.origin,
                 "recorded": self.recorded,
+                "judged": self.judged,
                 "since": self._since,
                 "valid_every": self.valid_every.state_dict(),
                 "base": {name: schedule.base for name, schedule in self.schedules.items() if self.lends_rates},
@@ -281,7 +298,7 @@ class Loop:
             setattr(state, name, fit[name])
         state.step, state.epoch, state.epoch_done = checkpoint["step"], checkpoint["epoch"], self.feed.done
         state.reason, state.started = state.reason or fit["stop"], time.perf_counter() - fit["elapsed"]
-        self.id = fit["id"]
+        self.id, self.judged = fit["id"], fit["judged"]
         self.budget.origin, self.recorded, self._since = fit["origin"], fit["recorded"], fit["since"]
         self.stride.had_weight, self.stride.had_gradients = fit["has_learned"]
         for parameter, trainable in zip(state.model.parameters(), fit["trainable"]):

@@ -76,6 +76,10 @@ def accuracy(
     else:
         if outputs.shape == targets.shape:
             dim = 1 if dim is None else dim
+            if ((targets.sum(dim) - 1).abs() > 0.01).any():
+                raise ValueError(
+                    "These targets do not sum to 1. For several labels a sample, use WholeSet or torchmetrics."
+                )
             targets = targets.argmax(dim)
         elif targets.ndim == outputs.ndim:
             targets = targets.squeeze(1)

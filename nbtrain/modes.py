@@ -64,9 +64,9 @@ def looking(*modules: nn.Module, generators: Sequence[Any] = ()) -> Iterator[Non
 
 
 @contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    "Afterwards, the buffers of `model` are as they were."
-    buffers = Buffers(model)
+def buffers_kept(*modules: nn.Module) -> Iterator[None]:
+    "Afterwards, the buffers of `modules` are as they were."
+    buffers = Buffers(*modules)
     buffers.remember()
     try:
         yield

@@ -25,7 +25,7 @@ from .schedules import settings_of
 from .settings import changes
 
 # %% auto #0
-__all__ = ['newest_of', 'tidy', 'data_changes', 'compare_fits', 'warn_if_inexact', 'extended', 'meet']
+__all__ = ['newest_of', 'tidy', 'data_changes', 'compare_fits', 'warn_if_outdated', 'warn_if_inexact', 'extended', 'meet']
 
 # %% ../nbs/resuming.ipynb #ed96962a
 def newest_of(fit: Path) -> Checkpoint | None:
@@ -88,13 +88,29 @@ def compare_fits(loop: Loop, checkpoint: Mapping[str, Any], fit: Path, is_last: 
     return has_grown
 
 
+def _edits(loop: Loop, checkpoint: Mapping[str, Any]) -> list[str]:
+    before, now = checkpoint["settings"]["environment"], loop.settings["environment"]
+    edited = changes(before["code"], now["code"]) if before["python"] == now["python"] else {}
+    reasons = [f"the code of {name} has changed" for name in edited]
+    if callbacks := ({*checkpoint["callbacks"]} ^ {*loop.hooks.stateful()}) - {"Checkpoints", "Snapshots"}:
+        reasons.append(f"these callbacks were added or removed: {listed(sorted(callbacks))}")
+    return reasons
+
+
+def warn_if_outdated(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
+    "Say if the ended fit of `checkpoint` was not trained by quite this program."
+    if reasons := _edits(loop, checkpoint):
+        advice = "To train it anew, use overwrite=True."
+        warnings.warn(
+            f"{loop.state.name} is the stored result, but since then {'; '.join(reasons)}. {advice}", stacklevel=1
+        )
+
+
 def warn_if_inexact(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
     "Say, before training, why going on from `checkpoint` will not give the bits of an uninterrupted run."
     changed = changes(checkpoint["settings"]["environment"], loop.settings["environment"])
-    reasons = [f"{key} was {old}, is now {new}" for key, (old, new) in changed.items()]
-    callbacks = {*checkpoint["callbacks"]} ^ {*loop.hooks.stateful()}
-    if callbacks := {name for name in callbacks if name not in ("Checkpoints", "Snapshots")}:
-        reasons.append(f"these callbacks were added or removed: {listed(sorted(callbacks))}")
+    reasons = [f"{key} was {old}, is now {new}" for key, (old, new) in changed.items() if not key.startswith("code.")]
+    reasons += _edits(loop, checkpoint)
     if not checkpoint["fit"]["settled"]:
         reasons.append("it was cut off in the middle of a step")
     if reasons:
@@ -106,7 +122,9 @@ def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     fit = {**checkpoint["fit"], "total_steps": loop.state.total_steps, "stop": None, "status": "running"}
     schedulers, optimizers = dict(checkpoint["scheduler"]), dict(checkpoint["optimizers"])
     for name, schedule in loop.schedules.items():
-        if not schedule.is_made_here or isinstance(schedule.scheduler, ReduceLROnPlateau):
+        key = f"{loop.state.learner.updaters[name].prefix}scheduler"
+        is_remade = schedule.is_made_here or checkpoint["settings"][key] != loop.settings[key]
+        if not is_remade or isinstance(schedule.scheduler, ReduceLROnPlateau):
             continue
         every, stored = loop.state.learner.updaters[name].every, optimizers[name]["param_groups"]
         for _ in range(checkpoint["step"] // every - fit["first_step"] // every):

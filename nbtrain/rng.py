@@ -9,7 +9,7 @@ import ctypes
 import random
 import types
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -91,18 +91,28 @@ def preserved(generators: Sequence[Any] = ()) -> Iterator[None]:
         restore(states, generators)
 
 # %% ../nbs/rng.ipynb #47f849da
-_OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, str, bytes, int, float)
+_OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, str, bytes, int, float)
 _LINKS, _WIDEST = 6, 64
 
 
 def _parts(thing: Any) -> Sequence[Any]:
     if isinstance(thing, list | tuple | dict):
         return () if len(thing) > _WIDEST else list(thing.values() if isinstance(thing, dict) else thing)
-    if isinstance(thing, torch.nn.Module):
-        return [part for module in thing.modules() for name, part in vars(module).items() if name not in _OF_MODULES]
     if isinstance(thing, types.MethodType):
-        return [thing.__self__]
-    return list(getattr(thing, "__dict__", {}).values())
+        return [thing.__self__, thing.__func__]
+    if isinstance(thing, types.FunctionType):
+        return _named_by(thing)
+    owners = list(thing.modules()) if isinstance(thing, torch.nn.Module) else [thing]
+    held = [part for each in owners for name, part in getattr(each, "__dict__", {}).items() if name not in _OF_MODULES]
+    methods = ("__getitem__", "__iter__", "__call__", "forward")
+    return held + [getattr(kind, name, None) for kind in dict.fromkeys(map(type, owners)) for name in methods]
+
+
+def _named_by(function: types.FunctionType) -> list[Any]:
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    with suppress(ValueError):  # a variable of the closure may not be set yet
+        named += [cell.cell_contents for cell in function.__closure__ or ()]
+    return [each for each in named if isinstance(each, GENERATORS)]
 
 
 _OF_MODULES = frozenset(vars(torch.nn.Module()))

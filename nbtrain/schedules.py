@@ -124,9 +124,9 @@ class Schedule:
             if not (self.is_made_here and _is_at_end(self.scheduler)):
                 self.scheduler.step()
 
-    def judge(self, value: float | None) -> None:
+    def judge(self, value: float) -> None:
         "A validation is done, with this `value` of the monitored key."
-        if isinstance(self.scheduler, ReduceLROnPlateau) and value is not None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(value)
 
     def end(self) -> None:

@@ -9,8 +9,11 @@ import inspect
 import json
 import math
 import re
+import sys
+import types
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,16 +22,17 @@ from torch import nn
 
 from .conditions import Condition
 from .feed.identity import digest
+from .learner import Learner
 from .loop import Loop
 from .optimizers import names_of
 
 # %% auto #0
-__all__ = ['describe', 'settings_of_fit', 'changes']
+__all__ = ['describe', 'objects_of', 'note_drift', 'settings_of_fit', 'changes']
 
 # %% ../nbs/settings.ipynb #4b7f8d1f
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
     return isinstance(value, int | float | str | torch.Tensor | None)
 
 
@@ -76,6 +80,56 @@ def _layers(model: nn.Module) -> dict[str, str]:
     }
 
 
+def objects_of(learner: Learner) -> dict[str, Any]:
+    "The settings that training itself may change: a lazy layer takes its size, a callback anneals a loss."
+    steppers = {updater.prefix: updater.stepper for updater in learner.updaters.values()}
+    parts = {prefix + name: getattr(each, name) for prefix, each in steppers.items() for name in ("loss", "step")}
+    return {**describe(parts), **{f"layers.{name}": text for name, text in _layers(learner.model).items()}}
+
+
+def _as_written(learner: Learner) -> dict[str, Any]:
+    # A resumed script does not run its ended fits again, so what those changed must read as it did before them.
+    written: dict[str, Any] = {"layers": {}}
+    for key, value in objects_of(learner).items():
+        before, after = learner.drift.get(key, (value, value))
+        is_layer, name = key.startswith("layers."), key.removeprefix("layers.")
+        (written["layers"] if is_layer else written)[name] = before if value == after else value
+    return written
+
+
+def note_drift(learner: Learner, settings: Mapping[str, Any]) -> None:
+    "Remember what the fit with these `settings` has changed."
+    before = {**settings, **{f"layers.{name}": text for name, text in settings["layers"].items()}}
+    learner.drift = {key: (before[key], now) for key, now in objects_of(learner).items() if key in before}
+
+
+def _code(thing: Any) -> Any:
+    if isinstance(thing, types.CodeType):
+        return thing.co_code, thing.co_names, [_code(constant) for constant in thing.co_consts]
+    if isinstance(thing, types.FunctionType):
+        with suppress(ValueError):  # a variable of the closure may not be set yet
+            held = [cell.cell_contents for cell in thing.__closure__ or ()]
+            return _code(thing.__code__), [value for value in held if type(value) in (int, float, str, bool)]
+    return thing if type(thing) in (int, float, str, bool) else None
+
+
+def _code_of(loop: Loop) -> dict[str, str]:
+    functions: dict[str, Any] = {}
+    for updater, schedule in loop.stride.phases:
+        own = {"loss": updater.stepper.loss, "step": updater.stepper.step}
+        own["schedule"] = getattr(schedule.scheduler, "lr_lambdas", [None])[0]
+        functions |= {updater.prefix + name: function for name, function in own.items()}
+    for hook in ("after_outputs", "after_losses"):
+        functions |= {
+            f"{name}.{hook}": getattr(method, "__func__", None) for name, method in loop.hooks.listeners[hook]
+        }
+    theirs = {name: each for name, each in functions.items() if isinstance(each, types.FunctionType)}
+    theirs = {
+        name: each for name, each in theirs.items() if not str(each.__module__).startswith(("torch.", "nbtrain."))
+    }
+    return {name: f"#{zlib.crc32(repr(_code(each)).encode()):08x}" for name, each in theirs.items()}
+
+
 def _of_phases(loop: Loop) -> Iterator[tuple[str, Any]]:
     for updater, schedule in loop.stride.phases:
         groups = schedule.base
@@ -83,8 +137,9 @@ def _of_phases(loop: Loop) -> Iterator[tuple[str, Any]]:
             key for group in groups for key in group if key not in ("foreach", "capturable", "initial_lr")
         )
         options = {key: _one_or_all([describe(group.get(key)) for group in groups]) for key in keys}
-        own = {"loss": updater.stepper.loss, "step": updater.stepper.step, "optimizer": type(updater.optimizer)}
-        own |= {"lr": options.pop("lr", None), "optimizer_args": options, "clip": updater.clip}
+        own = {"optimizer": type(updater.optimizer), "lr": options.pop("lr", None), "optimizer_args": options}
+        peaks = [group["max_lr"] for group in updater.optimizer.param_groups if "max_lr" in group]
+        own |= {"clip": updater.clip, **({"max_lr": _one_or_all(peaks)} if peaks else {})}
         own |= {"scheduler": schedule.scheduler, **({"every": updater.every} if updater.phase else {})}
         yield from ((updater.prefix + key, value) for key, value in own.items())
 
@@ -96,6 +151,7 @@ def settings_of_fit(loop: Loop, **given: Any) -> dict[str, Any]:
     settings = {
         loop.budget.unit: loop.budget.amount,
         **dict(_of_phases(loop)),
+        **_as_written(state.learner),
         **given,
         "accumulate": loop.stride.accumulate,
         "batch_size": data.get("batch_size"),
@@ -106,12 +162,13 @@ def settings_of_fit(loop: Loop, **given: Any) -> dict[str, Any]:
         "from_step": state.step,
         "model": type(getattr(state.model, "_orig_mod", state.model)),
         "trainable": f"{len(trainable)} tensors #{zlib.crc32(' '.join(trainable).encode()):08x}",
-        "layers": _layers(state.model),
         "environment": {
+            "python": "{}.{}".format(*sys.version_info),
             "torch": str(torch.__version__),
             "device": state.device.type,
             "threads": torch.get_num_threads(),
             "workers": getattr(loop.feed.data, "num_workers", 0),
+            "code": _code_of(loop),
         },
     }
     return describe(settings)

@@ -84,8 +84,8 @@ class State:
 
     @property
     def progress(self) -> float | None:
-        "The fraction of the budget that is spent, if that is known."
-        return self.loop.budget.fraction(self)
+        "The fraction of the budget that is spent, if that is known; 1 in `evaluate` and `predict`."
+        return self.loop.budget.fraction(self) if hasattr(self, "loop") else 1.0
 
     def log(self, name: str, value: Any) -> None:
         "Add a number to `history[name]` and `logs`."

@@ -189,7 +189,9 @@ class Stepper:
         losses = _scalars(losses)
         weight = losses.pop("weight", weight)
         given = None if self.step else target_of(state.batch)
-        size = (len(given) if isinstance(given, torch.Tensor) and given.ndim else 0) or batch_size(state.batch)
+        size = (len(given) if isinstance(given, torch.Tensor) and given.ndim else 0) or batch_size(
+            state.batch, len(state.samples)
+        )
         loss = None if self.step else self._criterion or self.loss
         if weight is None:
             weight, count = weigh(loss, targets if loaded is None else self._at_hand(loaded, targets), size)

@@ -9,8 +9,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
-
 from . import rng
 from .blame import Attempt, blame
 from .callback import Dispatcher
@@ -47,7 +45,7 @@ class Stride:
         self.state, self.hooks, self.feed, self.tally = state, hooks, feed, tally
         self.accumulate, self.on_nonfinite, self.guards = accumulate, on_nonfinite, on_nonfinite != "ignore"
         self.phases = [(updater, schedules[name]) for name, updater in state.learner.updaters.items()]
-        self.buffers = Buffers(*(part for part in state.learner.computers if isinstance(part, nn.Module)))
+        self.buffers = Buffers(*state.learner.modules)
         self.streams = rng.Tracker(state.learner.generators)
         self.had_weight = False  # in any step so far
         self.had_gradients: dict[str, bool] = {}  # likewise, for each phase that has run

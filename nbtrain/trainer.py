@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import RandomSampler
 
 from . import rng
 from .assembly import Job, Setup, finite_feed, new_state
@@ -27,6 +29,7 @@ from .devices import pick_device
 from .display import make_display
 from .errors import ConfigError, choose, positive
 from .feed import make_feed
+from .feed.identity import digest
 from .fitting import Fitter, load_callbacks, tentatively
 from .learner import Learner
 from .optimizers import build_optimizer, check_rate, follow, set_rate
@@ -195,7 +198,7 @@ class Trainer:
         with fitter.exclusive():
             start = None if start is None else _checkpoint(start)
             job = self._job(train, valid, budget, lr, schedule, valid_every, callbacks, name)
-            job.start = start and [start["fit"]["id"], start["step"]]
+            job.start = start and f"step {start['step']} #{digest(start['model']):08x}"
             # With resume=True, running the cell of a paused fit again is what "Run All" would do with it.
             if fitter.resumes and fitter.is_paused() and (run := fitter.resume(job)):
                 return run
@@ -212,6 +215,8 @@ class Trainer:
             train, valid = last.feed.data, last.valid.data if valid is None and last.valid else valid
         feed = last.feed if last and last.feed.data is train else make_feed(train, "The training data")
         valid_feed = last.valid if last and last.valid and last.valid.data is valid else None
+        if _is_named_sets(valid):
+            raise ConfigError("A fit takes one validation set. For several, use trainer.evaluate({name: data, ...}).")
         if valid_feed is None and valid is not None:
             valid_feed = finite_feed(valid, "The validation data")
         self._follow_model()
@@ -242,10 +247,11 @@ class Trainer:
         self._restore(_checkpoint(checkpoint))
 
     def _restore(self, checkpoint: Mapping[str, Any]) -> None:
-        self._learner.restore(checkpoint)
+        head = next((run for run in self.runs if run.id == checkpoint["fit"]["id"]), None)
+        self._learner.restore(checkpoint if head else {**checkpoint, "loss_buffers": {}})  # another trainer's loss
         load_callbacks(Dispatcher(self._setup.callbacks), checkpoint)
         rng.restore(checkpoint["rng"], self._learner.generators)
-        self._fitter.head = next((run for run in self.runs if run.id == checkpoint["fit"]["id"]), None)
+        self._fitter.head = head
 
     def stop(self, reason: str = "stopped by request") -> None:
         "End the running fit, if there is one, after its current step. Safe from any thread."
@@ -289,7 +295,7 @@ class Trainer:
         data: Iterable[Any] | Mapping[str, Iterable[Any]],  # batches, or several sets of them by name
     ) -> dict[str, float]:
         "The loss and metrics on `data`; for named sets the keys are `name/loss` and so on."
-        if isinstance(data, Mapping) and data and not any(hasattr(each, "shape") for each in data.values()):
+        if isinstance(data, Mapping) and _is_named_sets(data):
             return {f"{name}/{key}": value for name, each in data.items() for key, value in self.evaluate(each).items()}
         feed = finite_feed(data, "The data to evaluate")
         with self._learner.looking(feed):
@@ -302,8 +308,14 @@ class Trainer:
     ) -> Any:
         "The model's outputs for `data`, joined on the CPU; a list with an entry a sample if they are ragged."
         feed = finite_feed(data, "The data to predict")
+        if getattr(data, "shuffle", False) is True or isinstance(getattr(data, "sampler", None), RandomSampler):
+            warnings.warn("This data is shuffled, so the predictions are not in the order of its rows.", stacklevel=2)
         with self._learner.looking(feed):
             return gather(*self._onlooker(), feed, step)
+
+
+def _is_named_sets(data: Any) -> bool:
+    return isinstance(data, Mapping) and bool(data) and not any(hasattr(each, "shape") for each in data.values())
 
 
 def _checkpoint(given: Any) -> Mapping[str, Any]:

@@ -96,16 +96,21 @@ def to_cpu(node: Any) -> Any:
     return to_device(detached(node), torch.device("cpu"))
 
 # %% ../nbs/tree.ipynb #35da6eb3
-def batch_size(batch: Any) -> int:
-    "How many samples `batch` holds, judging by its first tensor, or else by its first list."
-    for _, leaf in leaves(batch):
+def batch_size(batch: Any, indices: int = 0) -> int:
+    "How many samples `batch` holds, judging by its first tensor or list. It was made from so many `indices`, if known."
+    columns = list((_children(batch, 0) or {}).values())
+    # A list of tensors may hold one for each sample, or a few views of the whole batch.
+    lists = [column for column in columns if isinstance(column, list | tuple)] + [batch] * (indices > 1)
+    if indices and any(isinstance(each, list | tuple) and len(each) == indices for each in lists):
+        return indices
+    whole = [column for column in columns if isinstance(column, torch.Tensor | np.ndarray)]
+    for _, leaf in leaves([*whole, batch] if columns and isinstance(columns[0], list) else batch):
         if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim:
             return len(leaf)
         if isinstance(leaf, PackedSequence):
             return int(leaf.batch_sizes[0])
         if isinstance(graphs := getattr(leaf, "num_graphs", None), int):
             return graphs
-    columns = list((_children(batch, 0) or {}).values())
     if columns and isinstance(columns[0], list | tuple):
         return len(columns[0])
     return len(batch) if isinstance(batch, list) else 1

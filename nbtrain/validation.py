@@ -40,7 +40,7 @@ def measure(
 ) -> dict[str, float] | None:
     "The losses and metrics over all of `feed`, or `None` if it was given up. Call it inside `looking`."
     tally = Tally(metrics, state.model, state.device)
-    with buffers_kept(state.model), rng.preserved(feed.generators):
+    with buffers_kept(*state.learner.modules), rng.preserved(feed.generators):
         for loaded, samples in feed.whole():
             if give_up():
                 return None
@@ -80,7 +80,7 @@ def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any
                     state.outputs = (step or call_model)(state.model, state.batch)
                     outputs = to_cpu(hooks.fire("after_outputs", state, state.outputs))
                 parts.append(map_leaves(_full_precision, outputs) if stepper.dtype else outputs)
-                sizes.append(batch_size(state.batch))
+                sizes.append(batch_size(state.batch, len(state.samples)))
             except TrainingError:
                 raise
             except Exception as error:

@@ -140,6 +140,7 @@ class Unruly(nn.Module):
         return self.body(inputs + torch.rand((), generator=self.generator) + torch.rand(()))
 
 
+@pytest.mark.filterwarnings("ignore:This data is shuffled")
 @pytest.mark.parametrize("look", ["evaluate", "predict"])
 def test_evaluate_and_predict_leave_everything(look):
     model, data = Unruly(), loader(generator=generator())

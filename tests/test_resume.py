@@ -1,6 +1,7 @@
 """Resuming is exact."""
 
 import random
+import shutil
 import tempfile
 import warnings
 
@@ -380,3 +381,101 @@ def test_hooks_extra_state_frozen_flags_and_outside_parameters_come_back(tmp_pat
         script(tmp_path / "bumpy", PauseAt(8))
     assert_same(script(tmp_path / "bumpy"), expected)
     assert expected[2]["records"] and load_checkpoint(tmp_path / "bumpy")["extra_state"]["seen"] == expected[2]
+
+
+def test_run_all_after_moving_on_from_a_paused_fit(tmp_path):
+    first = make_trainer(dir=tmp_path, resume=True)
+    with pytest.raises(KeyboardInterrupt):
+        first.fit(batches(), batches(seed=1), epochs=5, callbacks=[PauseAt(9)])
+    first.fit(epochs=1, lr=1e-4)
+
+    again = make_trainer(dir=tmp_path, resume=True)
+    assert again.fit(batches(), batches(seed=1), epochs=5).last.step == 9
+    again.fit(epochs=1, lr=1e-4)
+    assert_same(learned(again), learned(first))
+
+
+NOISE = np.random.default_rng(0)
+
+
+class Cached(Augmented):
+    def __init__(self):
+        super().__init__()
+        self.cache = [None] * len(self)
+
+    def __getitem__(self, index):
+        self.cache[index] = self.inputs[index]
+        return self.cache[index] + NOISE.normal(), self.labels[index]
+
+
+class Centred(nn.Module):
+    def __init__(self, beta):
+        super().__init__()
+        self.beta = beta
+        self.register_buffer("centre", torch.zeros(3))
+
+    def forward(self, outputs, targets):
+        self.centre = 0.9 * self.centre + 0.1 * outputs.detach().mean(0)
+        return F.cross_entropy(outputs - self.beta * self.centre, targets)
+
+
+class Anneal(Callback):
+    def on_epoch_begin(self, state):
+        state.loss_fn.beta = state.epoch / 4
+
+
+@pytest.mark.parametrize("step", [3, 7, 10])
+def test_objects_that_training_changes_neither_spoil_nor_block_a_resume(tmp_path, step):
+    def script(folder, strike=None, valid=None):
+        NOISE.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        model = nn.Sequential(nn.LazyLinear(8), nn.Dropout(0.1), nn.LazyLinear(3))
+        trainer = make_trainer(model, Centred(0.0), callbacks=[Anneal(), strike], dir=folder, resume=True)
+        trainer.fit(DataLoader(Cached(), 8, shuffle=True), valid, epochs=1)
+        trainer.fit(epochs=2)
+        return learned(trainer)
+
+    with pytest.raises(KeyboardInterrupt):
+        script(tmp_path / "bumpy", PauseAt(step))
+    assert_same(script(tmp_path / "bumpy"), script(tmp_path / "smooth", valid=batches(seed=1)))
+
+
+def test_a_scheduler_instance_is_stretched_with_the_budget(tmp_path):
+    def rates(epochs):
+        trainer = make_trainer(dir=tmp_path, resume=True)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(trainer.optimizer, 5 * epochs)
+        return trainer.fit(batches(), epochs=epochs, schedule=scheduler).history["step/lr"]
+
+    rates(2)
+    with pytest.warns(UserWarning, match="schedule now spans"):
+        assert rates(4)[10:] == pytest.approx([(1 + np.cos(np.pi * step / 20)) / 2000 for step in range(10, 20)])
+
+
+def test_an_ended_fit_is_not_passed_off_for_another(tmp_path):
+    def fit(peak=0.1, loss=lambda outputs, targets: F.cross_entropy(outputs, targets), start=0):
+        start = make_trainer(toy_model(start)).fit(batches(), steps=1).last
+        trainer = make_trainer(loss=loss, dir=tmp_path, resume=True)
+        cycle = torch.optim.lr_scheduler.OneCycleLR
+        return trainer.fit(
+            batches(), steps=5, schedule=lambda optimizer, total: cycle(optimizer, peak, total), start=start
+        )
+
+    fit()
+    with pytest.raises(ConfigError, match="max_lr was 0.1"):
+        fit(peak=0.01)
+    with pytest.raises(ConfigError, match="start was"):
+        fit(start=1)
+    with pytest.warns(UserWarning, match="the code of loss has changed"):
+        fit(loss=lambda outputs, targets: F.multi_margin_loss(outputs, targets))
+
+
+def test_a_stop_at_an_epochs_end_is_in_that_epochs_checkpoint(tmp_path):
+    class Enough(Callback):
+        def on_epoch_end(self, state):
+            return state.epoch == 2
+
+        def on_train_end(self, state):
+            state.loop.hooks.callbacks["Checkpoints"].shelf.wait()
+            shutil.copytree(tmp_path / "run", tmp_path / "killed", dirs_exist_ok=True)
+
+    make_trainer(dir=tmp_path / "run", callbacks=[Enough()]).fit(batches(), epochs=5)
+    assert make_trainer(dir=tmp_path / "killed", resume=True).fit(batches(), epochs=5).history["epoch"] == [1, 2]

@@ -48,7 +48,7 @@ def test_version_1_opens_whole(version_1):
         toy_model().load_state_dict(torch.load(path, weights_only=True)["model"])
 
 
-@pytest.mark.filterwarnings("ignore:This fit resumes, but may not be bit-exact: (torch|threads) was")
+@pytest.mark.filterwarnings("ignore:This fit resumes, but may not be bit-exact: (python|torch|threads) was")
 def test_version_1_resumes(version_1, tmp_path):
     (trainer, notes), (fresh, _) = script(version_1), script(tmp_path / "fresh")
     assert notes == {"fold": 3} and trainer.runs[1].history["step"] == [10, 15]

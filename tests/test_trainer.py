@@ -21,7 +21,19 @@ from torch.optim import SGD, lr_scheduler
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassCohenKappa, MulticlassRecall
 
-from nbtrain import Batches, Callback, ConfigError, DebugCallback, Every, accuracy, cosine, one_cycle
+from nbtrain import (
+    Batches,
+    Best,
+    Callback,
+    ConfigError,
+    DebugCallback,
+    Every,
+    Hook,
+    Lowest,
+    accuracy,
+    cosine,
+    one_cycle,
+)
 from nbtrain.metrics import WholeSet, perplexity
 from nbtrain.testing import same_weights, toy_data, toy_model
 from nbtrain.tree import to_device
@@ -348,3 +360,54 @@ def test_one_cycle_survives_a_stream_that_is_longer_than_it_says():
 def test_a_sampler_may_be_an_array_of_indices():
     data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(X, Y), 8, sampler=np.arange(8, 32))
     assert make_trainer().fit(data, epochs=1).history["step"] == [3]
+
+
+def test_a_plateau_scheduler_gets_a_logged_monitor_and_must_agree_with_its_direction():
+    def improve(state):
+        state.log("valid/cer", 50 - state.epoch)
+
+    trainer = make_trainer(monitor=Best("valid/cer", mode="min"), callbacks=[DebugCallback("on_valid_end", improve)])
+    scheduler = lr_scheduler.ReduceLROnPlateau(trainer.optimizer, patience=0)
+    run = trainer.fit(batches(), batches(seed=1), epochs=4, schedule=scheduler)
+    assert set(run.history["step/lr"]) == {0.001} and scheduler.best == 46
+    with pytest.raises(ConfigError, match='mode="min"'):
+        trainer.fit(epochs=1, schedule=lr_scheduler.ReduceLROnPlateau(trainer.optimizer, "max"))
+
+
+@pytest.mark.parametrize("size", [1, 8, None])
+def test_a_list_of_ragged_sequences_weighs_its_length(size):
+    sequences = [X[index : index + 1 + index % 5] for index in range(30)]
+
+    def step(model, batch):
+        return torch.stack([model(sequence).square().mean() for sequence in batch["x"]]).mean()
+
+    loss = make_trainer(linear(), None, step=step).evaluate(Batches({"x": sequences}, batch_size=size))["loss"]
+    assert loss == pytest.approx(step(linear(), {"x": sequences}).item())
+
+
+def test_two_hooks_may_share_a_condition():
+    best, seen = Lowest("valid/loss"), ([], [])
+    hooks = [Hook(best, lambda state, each=each: each.append(state.step)) for each in seen]
+    make_trainer(callbacks=hooks).fit(batches(), batches(seed=1), epochs=3)
+    assert seen == ([5, 10, 15], [5, 10, 15])
+
+
+def test_a_loader_that_is_its_own_iterator_and_rewinds():
+    class Rewinding:
+        def __iter__(self):
+            self.rest = iter(batches())
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    assert make_trainer().fit(Rewinding(), epochs=2).history["step"] == [5, 10]
+
+
+def test_what_would_mislead_is_said():
+    with pytest.warns(UserWarning, match="shuffled"):
+        make_trainer().predict(batches())
+    with pytest.raises(ValueError, match="several labels"):
+        accuracy(torch.ones(2, 3), torch.tensor([[1.0, 1, 0], [0, 0, 1]]))
+    with pytest.raises(ConfigError, match="trainer.evaluate"):
+        make_trainer().fit(batches(), {"a": batches()}, epochs=1)

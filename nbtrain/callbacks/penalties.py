@@ -172,7 +172,9 @@ class ActivationPenalty(Penalty):
         if not outputs:
             return None
         total = sum(map(self.function, outputs))
-        return total if self._is_own or is_summed(state.loss_fn) else total / batch_size(state.batch)
+        return (
+            total if self._is_own or is_summed(state.loss_fn) else total / batch_size(state.batch, len(state.samples))
+        )
 
     def on_train_end(self, state: State) -> None:
         self._let_go()

@@ -52,12 +52,18 @@ def make_feed(data: Any, role: str = "The data") -> Feed:
     elif type(data) in (list, tuple):
         feed = ListFeed(data)
     else:
-        feed = OneShotFeed(data) if isinstance(data, Iterator) else ReplayFeed(data)
+        feed = OneShotFeed(data) if _is_one_shot(data) else ReplayFeed(data)
     if feed.length == 0:
         raise ConfigError(
             f"{role} is empty: it has no batches. (drop_last=True does that to data smaller than one batch.)"
         )
     return feed
+
+
+def _is_one_shot(data: Any) -> bool:
+    # A hand-written loader is often its own iterator, with an `__iter__` that rewinds it.
+    code = getattr(type(data).__iter__, "__code__", None)
+    return isinstance(data, Iterator) and not (code and code.co_names)
 
 
 def _is_plain_loader(data: Any) -> bool:

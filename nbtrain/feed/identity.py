@@ -88,6 +88,7 @@ def fingerprint(data: Any) -> dict[str, Any]:
         is_list = isinstance(sampler, list | range | np.ndarray)
         facts |= {"samples": _length(data.dataset), "batch_size": data.batch_size, "sampler": type(sampler).__name__}
         parts = {"contents": data.dataset, "contents.order": getattr(sampler, "indices", sampler if is_list else None)}
+        parts["contents.weights"] = getattr(sampler, "weights", None)
     for path, part in parts.items():
         facts |= _contents(part, path, _length(part) or 2)
     return facts
