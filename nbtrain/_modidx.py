@@ -1616,6 +1616,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'nbtrain/preflight/labels.py'),
                                           'nbtrain.preflight.labels._extremes': ( 'preflight/labels.html#_extremes',
                                                                                   'nbtrain/preflight/labels.py'),
+                                          'nbtrain.preflight.labels._gap': ('preflight/labels.html#_gap', 'nbtrain/preflight/labels.py'),
                                           'nbtrain.preflight.labels._giveaway': ( 'preflight/labels.html#_giveaway',
                                                                                   'nbtrain/preflight/labels.py'),
                                           'nbtrain.preflight.labels._out_of_range': ( 'preflight/labels.html#_out_of_range',

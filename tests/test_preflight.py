@@ -319,6 +319,14 @@ def test_ragged_rows_are_a_finding(make):
     assert report["consistent_dimensions"].details["rows"] == [1]
 
 
+@pytest.mark.parametrize(("model", "status"), [(nn.Linear(4, 3), "failed"), (nn.AdaptiveAvgPool1d(3), "passed")])
+def test_under_a_trainer_another_width_counts_only_if_it_fails(model, status):
+    X, y = toy_data(24)
+    trainer = make_trainer(nn.Sequential(model, nn.Linear(3, 3)), preflight=Preflight.standard())
+    report = trainer.check([(X[:16], y[:16]), (X[16:, :3], y[16:])])
+    assert report["consistent_dimensions"].status == status
+
+
 def test_large_numbers_are_not_mistaken_for_infinity():
     assert Preflight.standard().run(np.array([[1e308, 1], [1.5e308, 2]])).passed
 

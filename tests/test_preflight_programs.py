@@ -252,7 +252,13 @@ def one_in_fifty(bug, spelling):
     return check(mlp(outputs=spelling[0]), spelling[1], split(X, (torch.arange(320) % (50 if bug else 5) == 0).long()))
 
 
-@mistake("label_leak", lambda y: y, lambda y: 3 - y / 2, lambda y: y + 0.05 * torch.randn(len(y)))
+@mistake(
+    "label_leak",
+    lambda y: y,
+    lambda y: 3 - y / 2,
+    lambda y: y + 0.05 * torch.randn(len(y)),
+    lambda y: y + 0.5 * torch.rand(len(y)),
+)
 def label_among_the_features(bug, spelling):
     X, y = blobs()
     X[:, 5] = spelling(y.float()) if bug else X[:, 5]
@@ -570,6 +576,18 @@ def input_is_dropped(bug, spelling):
     return check(nn.Sequential(Then(spelling), mlp()) if bug else mlp())
 
 
+@mistake("unregistered_layers")
+def parameter_converted_after_it_was_made(bug):
+    shift = nn.Parameter(torch.zeros(6).double()).float() if bug else nn.Parameter(torch.zeros(6))
+    return check(Net(lambda self, x: self.head(x + self.shift), head=mlp(), shift=shift))
+
+
+@mistake("normalized_dimension")
+def over_time(bug):
+    model, tokens = nn.Sequential(recurrent(), nn.LogSoftmax(1 if bug else 2)), text()
+    return check(model, lambda out, y: F.nll_loss(out.flatten(0, 1), y.flatten()), split(tokens[:, :-1], tokens[:, 1:]))
+
+
 # The optimizer and the schedule
 
 
@@ -849,6 +867,13 @@ def time_series_in_order(series):
 def constant_borders():
     X, y = images()
     return check(cnn(), data=split(F.pad(X[..., 2:6, 2:6], (2,) * 4), y))
+
+
+@correct()
+def noise_in_training_only():
+    X, y = blobs()
+    X[:, 5] = (torch.rand(320) < 0.05) / 50
+    return check(data=(lazy(X[:256], y[:256], True, NOISES[0]), lazy(X[256:], y[256:])))
 
 
 @correct(Then(lambda x: x / 255), nn.Sequential(Then(lambda x: x.float()), nn.BatchNorm2d(1)))

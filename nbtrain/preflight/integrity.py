@@ -104,7 +104,13 @@ def _widths(sample: Sample, context: PreflightContext) -> CheckResult:
         if odd := sorted(row for row, shape in shapes.items() if shape != usual):
             message = f"Most rows have shape {list(usual)}, but row {odd[0]} has {list(shapes[odd[0]])}"
             details = {"rows": odd[:100], "count": len(odd)}
-            return CheckResult.failed(f"{message}. Rows that differ: {listed(odd)}.", details, "Pad, cut or drop them.")
+            finding = CheckResult.failed(
+                f"{message}. Rows that differ: {listed(odd)}.", details, "Pad, cut or drop them."
+            )
+            if context.probe is None:
+                return finding
+            error = context.probe.run(sample.holding(odd[0]), sample=sample).error
+            return context.probe.verdict(finding, error) if error else CheckResult.passed(f"{message}, which works.")
     return CheckResult.passed(f"One shape in {sample.extent}.")
 
 

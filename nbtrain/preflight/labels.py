@@ -254,6 +254,13 @@ def _explained(features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return (1 - (features - means[group]).var(0) / features.var(0)).nan_to_num(0, 0, 0)
 
 
+def _gap(values: torch.Tensor, labels: torch.Tensor) -> float:
+    "The narrowest space between two classes, in standard deviations; zero if any overlap."
+    values, order = values.sort()
+    changes = labels[order].diff() != 0
+    return float(values.diff()[changes].min() / values.std()) if changes.sum() + 1 == len(labels.unique()) else 0
+
+
 def is_serial(values: torch.Tensor) -> bool:
     "Whether neighbouring rows resemble each other, as in a time series."
     flat = values.reshape(len(values), -1)[:, :64].double()
@@ -275,9 +282,10 @@ def _giveaway(sample: Sample, context: PreflightContext, features: torch.Tensor,
         return (int(column), float(share)) if is_copy else None
     if len(labels) != sample.seen:
         raise CannotApply("Some rows have no label.")
-    shares = _explained(features, labels[torch.from_numpy(spread(len(labels), len(features)))])
-    best, column = shares.max(0)
-    stands_out = best > 0.95 and len(shares) > 2 and shares.topk(2).values[1] < 0.85
+    labels = labels[torch.from_numpy(spread(len(labels), len(features)))]
+    best, column = (shares := _explained(features, labels)).max(0)
+    is_telling = best > 0.95 or (best > 0.7 and _gap(features[:, column], labels) > 0.5)
+    stands_out = is_telling and len(shares) > 2 and shares.topk(2).values[1] < 0.85
     is_exact = best > 0.9995 and shares.min() < 0.9 and len(features.unique(dim=0)) > len(features) / 2
     return (int(column), float(best)) if stands_out or is_exact else None
 
@@ -295,8 +303,8 @@ def label_leak(data: Any, context: PreflightContext) -> CheckResult:
         features = sample.column(path)
         if features.is_floating_point() and (found := _giveaway(sample, context, features.double(), target)):
             return CheckResult.warning(
-                f"Column {found[0]} of {sample.name(path)} gives the target away: each explains {found[1]:.2%} of "
-                "the other's variance. The scores will be excellent, and mean nothing.",
+                f"Column {found[0]} of {sample.name(path)} gives the target away: the target explains {found[1]:.1%} "
+                "of its variance. The scores will be excellent, and mean nothing.",
                 {"column": found[0]},
                 "Drop that column, unless it is really known at the time of prediction.",
             )

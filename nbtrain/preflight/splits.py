@@ -128,7 +128,8 @@ def split_scale(data: Any, context: PreflightContext) -> CheckResult:
             limits = (12, 60 if narrows else 8) if drifts else (2, 4) if path == train.target else (0.8, 1.7)
             differs = bool(_differs(ours[:, None], theirs[:, None], *limits))
             if not (differs or drifts) and train.columns[path].ndim == 2 and ours.shape[1] == theirs.shape[1]:
-                is_varied = (ours != ours.median(0).values).double().mean(0) > 0.8  # not a flag, or mostly zero
+                varied = [(each != each.median(0).values).double().mean(0) > 0.8 for each in (ours, theirs)]
+                is_varied = varied[0] & varied[1]  # not a flag, nor mostly zero
                 for column in (
                     (_differs(ours[..., None], theirs[..., None], 4, 6) & is_varied).nonzero()[:1, 0].tolist()
                 ):
