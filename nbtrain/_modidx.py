@@ -1651,6 +1651,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'nbtrain/preflight/losses.py'),
                                           'nbtrain.preflight.losses._calls': ( 'preflight/losses.html#_calls',
                                                                                'nbtrain/preflight/losses.py'),
+                                          'nbtrain.preflight.losses._has_one_score': ( 'preflight/losses.html#_has_one_score',
+                                                                                       'nbtrain/preflight/losses.py'),
                                           'nbtrain.preflight.losses._limits': ( 'preflight/losses.html#_limits',
                                                                                 'nbtrain/preflight/losses.py'),
                                           'nbtrain.preflight.losses._sums_to_one': ( 'preflight/losses.html#_sums_to_one',

@@ -588,6 +588,13 @@ def over_time(bug):
     return check(model, lambda out, y: F.nll_loss(out.flatten(0, 1), y.flatten()), split(tokens[:, :-1], tokens[:, 1:]))
 
 
+@mistake("normalized_dimension", (-1, 1), (-1,))
+def cross_entropy_of_one_score(bug, spelling):
+    X, y = blobs(classes=2)
+    model, loss = mlp(Then(lambda x: x.view(spelling)), outputs=1), nn.CrossEntropyLoss if bug else nn.BCEWithLogitsLoss
+    return check(model, loss(), split(X, y.float().view(spelling)))
+
+
 # The optimizer and the schedule
 
 

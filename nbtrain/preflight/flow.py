@@ -109,7 +109,7 @@ def sample_leak(data: Any, context: PreflightContext) -> CheckResult:
 @model_check
 def ignores_input(data: Any, context: PreflightContext) -> CheckResult:
     "The output depends on the input."
-    context.unless("symmetric_init", "constant_inputs", "input_scale", "initial_loss")
+    context.unless("normalized_dimension", "symmetric_init", "constant_inputs", "input_scale", "initial_loss")
     probe = context.prober()
     entry, count = _entry(probe)
     rolled = _per_sample(entry, count, lambda x: x.roll(1, 0))

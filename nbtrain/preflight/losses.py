@@ -89,6 +89,13 @@ def double_activation(data: Any, context: PreflightContext) -> CheckResult:
     return CheckResult.passed("The loss gets raw scores.")
 
 
+def _has_one_score(call: Call, probe: Probe) -> bool:
+    if call.input.ndim > 1:
+        return call.input.shape[1] == 1 < len(call.input) and column_of(call, probe) is not None
+    is_batch = len(call.input) == len(probe.part.rows) > 1 and probe.sample.is_stacked
+    return is_batch and column_of(call, probe) is not None
+
+
 @model_check
 def normalized_dimension(data: Any, context: PreflightContext) -> CheckResult:
     "A softmax before the loss runs over the classes."
@@ -96,6 +103,11 @@ def normalized_dimension(data: Any, context: PreflightContext) -> CheckResult:
     repair = "Give the softmax or log_softmax the dimension of the classes, usually dim=-1."
     for call in _calls(context, *kinds):
         values, right = call.input, call.class_dim
+        if call.kind == "cross_entropy" and call.learns and _has_one_score(call, context.prober()):
+            return CheckResult.warning(
+                f"cross_entropy gets {list(values.shape)}, one score a sample, so there are no classes to compare.",
+                repair="Give the last layer an output for each class, or use binary_cross_entropy_with_logits.",
+            )
         dims = range(values.ndim) if call.kind in (*BY_CLASS, "ctc_loss") else [0, right] if values.ndim == 2 else []
         normal = [dim for dim in dims if _sums_to_one(values, dim) or _sums_to_one(values, dim, logs=True)]
         if normal and right not in normal and values.shape[right] > 1 and values.min() < values.max():
@@ -214,7 +226,7 @@ def against_chance(calls: list[Call]) -> Iterator[tuple[Call, float, float]]:
             yield call, float((values - target.float()).square().mean()), float(target.float().var())
 
 
-@model_check
+@preflight_check(check_type=CheckType.CONFIGURATION, required=False)
 def initial_loss(data: Any, context: PreflightContext) -> CheckResult:
     "The first loss is not far above chance."
     context.unless("input_scale", "output_range", "label_range")

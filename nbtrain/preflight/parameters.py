@@ -168,7 +168,7 @@ def _rows_alike(weight: torch.Tensor) -> bool:
     return all(torch.allclose(some, rows[:1], rtol=1e-4, atol=1e-9) for some in (rows[1:2], rows))
 
 
-@model_check
+@preflight_check(check_type=CheckType.CONFIGURATION, required=False)
 def symmetric_init(data: Any, context: PreflightContext) -> CheckResult:
     "The units of each layer can learn different things."
     probe = context.prober()

@@ -58,7 +58,7 @@ def _shared_indices(train: Sample, valid: Sample) -> np.ndarray:
 def _is_continuous(sample: Sample, paths: list[str]) -> bool:
     "Whether two different samples could hardly be equal."
     rows = [next(sample.chunks(path))[1] for path in paths]
-    return any(x.is_floating_point() and x[0].numel() > 3 and len(x[:64].unique()) > 0.3 * x[:64].numel() for x in rows)
+    return any(x.is_floating_point() and x[0].numel() > 3 and len(x[:64].unique()) > 0.6 * x[:64].numel() for x in rows)
 
 
 @preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
