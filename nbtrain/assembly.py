@@ -129,14 +129,16 @@ def _keepers(setup: Setup, job: Job, theirs: Sequence[Any], directions: Mapping[
     return [disk, memory] if disk else [memory]
 
 
+def _watched(watcher: Any) -> list[str]:
+    return list(watcher.watches()) if inspect.ismethod(getattr(watcher, "watches", None)) else []
+
+
 def _callbacks(setup: Setup, job: Job, state: State) -> list[Any]:
     theirs = list(flatten([setup.callbacks, job.callbacks]))
     callbacks = [*theirs, *_keepers(setup, job, theirs, state.directions)]
-    watchers: list[Any] = [
-        each for each in (*callbacks, job.valid_every) if inspect.ismethod(getattr(each, "watches", None))
-    ]
-    may_log = any(not isinstance(each, EarlyStopping | Checkpoints) for each in theirs)
-    check = KeyCheck((key for watcher in watchers for key in watcher.watches()), may_log)
+    keys = [key for watcher in (*callbacks, job.valid_every) for key in _watched(watcher)]
+    loggers = [each for each in theirs if not isinstance(each, EarlyStopping | Checkpoints)]
+    check = KeyCheck(keys, [key for key in keys if any(key not in _watched(each) for each in loggers)])
     check.refuse_early(job.valid is not None, setup.metrics)
     if setup.dir:
         state.dir = fit_folder(setup.dir, job.number)

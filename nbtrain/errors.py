@@ -10,6 +10,7 @@ import importlib
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -204,7 +205,7 @@ def choose(argument: str, value: Any, choices: Iterable[str]) -> Any:
 
 def positive(argument: str, value: Any, whole: bool = True) -> Any:
     "`value` as a plain number, if it is finite and above zero (and an integer, if `whole`)."
-    fits = hasattr(value, "__index__") or (not whole and isinstance(value, float))
+    fits = hasattr(value, "__index__") or (not whole and isinstance(value, Real))
     if isinstance(value, bool) or not fits or not 0 < value < float("inf"):
         raise ConfigError(f"{argument} must be a {'whole ' if whole else ''}number above zero, not {value!r}.")
     return int(value) if whole else float(value)

@@ -17,6 +17,7 @@ from .assembly import Job, Setup, assemble
 from .callback import Dispatcher
 from .checkpoint.folder import clear, fit_folder, locked, stored_fits
 from .checkpoint.keeper import Checkpoints
+from .checkpoint.plain import encode
 from .checkpoint.record import stored_status
 from .checkpoint.shelf import Shelf
 from .copies import clone
@@ -29,7 +30,7 @@ from .preflight.gate import Gate
 from .resuming import data_changes, meet, newest_of, tidy, warn_if_inexact, warn_if_outdated
 from .run import Run, find_checkpoints, load_run
 from .schedules import settings_of
-from .settings import note_drift
+from .settings import changes, note_drift
 from .signals import deferred_signals, short_interrupt
 from .state import State
 
@@ -119,6 +120,8 @@ class Fitter:
     def start(self, job: Job) -> Run:
         "Run a new fit, or the stored one that it meets."
         job.number, folder = self._next_number(), self.setup.dir
+        if self._repeats_last(job):
+            job.number -= 1
         with tentatively(self.learner) as confirmed:
             loop = self.assemble(job)
             self.state = loop.state
@@ -130,6 +133,7 @@ class Fitter:
             # A stored fit has passed already, and checking it again would load samples that it is to skip.
             loop.report = self.gate.admit(loop.state) if checkpoint is None else _stored_report(loop.state)
             if folder and checkpoint is None:
+                encode(self.learner.weights())  # before an old run is removed for one that could not be saved
                 for number in reversed(stored_fits(folder)) if self.overwrites else [job.number]:
                     clear(fit_folder(folder, number))
             if folder and job.feed.caveat and not has_ended:
@@ -141,6 +145,15 @@ class Fitter:
         if checkpoint is not None and has_ended:
             return self._replay(loop, job, checkpoint)
         return self._run(loop, job, checkpoint, self.head)
+
+    def _repeats_last(self, job: Job) -> bool:
+        "With resume=True, a cell with `start=` that is run again is the same stored fit, as it will be in Run All."
+        last = self.job
+        if not (self.resumes and job.start and last and last.asked() == job.asked()) or self.runs[-1].last is None:
+            return False
+        with tentatively(self.learner):
+            loop = self.assemble(replace(job, number=last.number))
+            return not changes(last.settings, loop.settings) and not data_changes(loop, self.runs[-1].last)
 
     def _is_built_on(self, number: int) -> bool:
         return self.setup.dir is not None and any(stored > number for stored in stored_fits(self.setup.dir))

@@ -145,7 +145,8 @@ class Loop:
             "memory/peak_mb": peak_memory_mb(state.device),
         }
         for key, value in values.items():
-            state.log(key, value)
+            state.logs[key] = float(value)
+            state.history.add(key, state.step, value)
             if key.startswith("valid/") and key.endswith("/loss") and not math.isfinite(value):
                 state.note("nonfinite", f"{key} is {value}, so this validation cannot count as the best")
                 warnings.warn(f"At step {state.step}, {state.events[-1]['message']}.", stacklevel=1)

@@ -82,8 +82,8 @@ def compare_fits(loop: Loop, checkpoint: Mapping[str, Any], fit: Path, is_last: 
         grown = " Only the last fit can be extended." if has_grown and not is_last else ""
         raise ConfigError(
             f"{fit} holds a different fit, so it cannot be resumed:{lines}\nPut these back to go on with it.{grown} "
-            "To start again, use overwrite=True or another dir=; to carry on from its weights with new settings, "
-            "use another dir= and fit(..., start=load_checkpoint(old_dir))."
+            "To start again, use overwrite=True or another dir=; to carry on from its weights at a new rate, "
+            "use another dir= and fit(..., lr=..., start=load_checkpoint(old_dir))."
         )
     return has_grown
 
@@ -120,6 +120,8 @@ def warn_if_inexact(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
 def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     "`checkpoint`, for the larger budget of `loop`."
     fit = {**checkpoint["fit"], "total_steps": loop.state.total_steps, "stop": None, "status": "running"}
+    if any(event["kind"] == "restore" and event["step"] == checkpoint["step"] for event in fit["events"]):
+        warnings.warn("The fit goes on from the best weights, restored at its end, not from its last.", stacklevel=1)
     schedulers, optimizers = dict(checkpoint["scheduler"]), dict(checkpoint["optimizers"])
     for name, schedule in loop.schedules.items():
         key = f"{loop.state.learner.updaters[name].prefix}scheduler"

@@ -13,7 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from .copies import clone
 from .errors import ConfigError
@@ -148,6 +148,11 @@ def _is_at_end(scheduler: Any) -> bool:
 
 
 def _make(schedule: Callable[..., Any], optimizer: Optimizer, total_steps: int | None) -> Any:
+    if isinstance(schedule, type) and schedule.__module__.startswith("torch.") and schedule is not CosineAnnealingLR:
+        raise ConfigError(
+            f"The second argument of {schedule.__name__} is not the number of steps. "
+            f"Use schedule=lambda optimizer, total_steps: {schedule.__name__}(optimizer, ...)."
+        )
     try:
         scheduler = schedule(optimizer, total_steps)
         if total_steps is None and getattr(type(scheduler), "get_lr", LRScheduler.get_lr) is not LRScheduler.get_lr:

@@ -89,6 +89,8 @@ class State:
 
     def log(self, name: str, value: Any) -> None:
         "Add a number to `history[name]` and `logs`."
+        if hasattr(self, "loop") and name in ("step", "epoch"):
+            raise ValueError(f"{name!r} is the history's own counter. Log this under another name.")
         try:
             number = float(value.detach() if isinstance(value, torch.Tensor) else value)
         except (TypeError, ValueError, RuntimeError) as error:

@@ -199,4 +199,6 @@ class Stepper:
             raise ConfigError(f'A "weight" is what the loss is a mean over, so it cannot be {weight}.')
         else:
             count = weight
-        return Result(losses, weight, count, size, outputs, targets, is_summed(loss))
+        return Result(
+            losses, weight, count, size, outputs, targets, is_summed(loss), _option(loss, "ignore_index", -100)
+        )

@@ -34,6 +34,7 @@ class Result:
     outputs: Any = None
     targets: Any = None
     summed: bool = False  # whether the loss is a sum rather than a mean
+    ignore_index: int = -100  # the loss's; the built-in metrics follow it
 
 
 def scalar(value: Any) -> Any:
@@ -101,7 +102,7 @@ class Tally:
         self.metrics, self.model, self.device = metrics, model, device
         self.objects: dict[str, Any] = {}  # our copies, by key
         self.totals: dict[str, list[float]] = {}  # [total, weight], by key; a sum has no weight
-        self.functions = {}
+        self.functions: dict[str, tuple[Any, Any]] = {}
         for name, metric in metrics.items():
             function, options = (metric.func, metric.keywords) if isinstance(metric, partial) else (metric, {})
             if (ratio := getattr(function, "ratio", None)) is not None and not is_object(metric):
@@ -119,8 +120,8 @@ class Tally:
 
     @property
     def has_news(self) -> bool:
-        "Whether anything is waiting to be committed."
-        return bool(self._keys)
+        "Whether a loss is waiting to be committed."
+        return any(key.rpartition("/")[2] == "loss" for key, _ in self._keys)
 
     def _put(self, key: str, value: Any, weight: Any, is_mean: bool) -> None:
         self._keys.append((key, is_mean))
@@ -128,13 +129,13 @@ class Tally:
 
     def add(self, result: Result, prefix: str = "") -> None:
         "Take in one batch."
-        if not result.weight:
-            return
-        for name, value in result.losses.items():
+        for name, value in result.losses.items() if result.weight else ():
+            if name in self.metrics:
+                raise ConfigError(f"{name!r} is both a metric and a value that the loss returns. Rename one.")
             value = value.detach() if isinstance(value, torch.Tensor) else value
             is_mean = not (result.summed and name == "loss")
             self._put(prefix + name, value, result.weight if is_mean else 0.0, is_mean)
-        if not self.metrics or (result.outputs is None and prefix):
+        if not self.metrics or not result.count or (result.outputs is None and prefix):
             return
         if result.outputs is None:
             raise ConfigError(
@@ -147,7 +148,8 @@ class Tally:
                 continue
             function, finish = self.functions[name]
             try:
-                value = function(outputs, targets)
+                is_told = not finish or "ignore_index" in function.keywords or result.ignore_index == -100
+                value = function(outputs, targets, **{} if is_told else {"ignore_index": result.ignore_index})
                 if finish:
                     self._put(prefix + name, value[0], value[1], False)
                 else:

@@ -37,6 +37,8 @@ from .preflight import Preflight, PreflightReport
 from .preflight.gate import Gate
 from .rate_finder import RateSweep, find_rate
 from .run import Run
+from .schedules import settings_of
+from .settings import describe
 from .state import State
 from .steps import PRECISIONS, Stepper
 from .tally import directions_of, named_metrics
@@ -153,6 +155,10 @@ class Trainer:
             raise ConfigError("With phases=, each Phase has the step and the optimizer. Drop the trainer's own.")
         else:
             updaters = _phase_updaters(phases, stepper, lr, clip)
+        self._asked = {
+            *(optimizer_args or ()),
+            *["lr"] * (lr is not None or isinstance(optimizer, torch.optim.Optimizer)),
+        }
         is_ours = phases is None and isinstance(optimizer, type | None)
         self._followed: set[torch.Tensor] | None = set(model.parameters()) if is_ours else None
         self._learner = Learner(model, updaters, extra_state or {})
@@ -203,7 +209,7 @@ class Trainer:
             if fitter.resumes and fitter.is_paused() and (run := fitter.resume(job)):
                 return run
             if start is not None:
-                self._restore(start)
+                self._restore(start, has_rate=lr is not None)
             job.feed = self._learner.feed_for(job.feed)
             return fitter.start(job)
 
@@ -246,9 +252,16 @@ class Trainer:
         self._follow_model()
         self._restore(_checkpoint(checkpoint))
 
-    def _restore(self, checkpoint: Mapping[str, Any]) -> None:
+    def _restore(self, checkpoint: Mapping[str, Any], has_rate: bool = False) -> None:
+        asked = settings_of(self.optimizer)[0]
         head = next((run for run in self.runs if run.id == checkpoint["fit"]["id"]), None)
         self._learner.restore(checkpoint if head else {**checkpoint, "loss_buffers": {}})  # another trainer's loss
+        stored = self.optimizer.param_groups[0]
+        for key in sorted(self._asked - {"lr"} if has_rate else self._asked) if not self.runs else ():
+            if describe(asked.get(key)) != describe(stored.get(key)):
+                repair = "pass lr= to fit" if key == "lr" else "set it in trainer.optimizer.param_groups after restore"
+                message = f"The checkpoint's {key}={stored.get(key)} replaces this trainer's {asked.get(key)}."
+                warnings.warn(f"{message} To use your own, {repair}.", stacklevel=3)
         load_callbacks(Dispatcher(self._setup.callbacks), checkpoint)
         rng.restore(checkpoint["rng"], self._learner.generators)
         self._fitter.head = head

@@ -59,7 +59,7 @@ def measure(
             finally:
                 state.phase = None
                 drop_batch(state)
-    if not tally.totals:
+    if not any(key.rpartition("/")[2] == "loss" for key in tally.totals):
         raise ConfigError("There is nothing to measure: every batch weighs zero. Are all targets the ignore index?")
     return tally.compute()
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import Augmented, PauseAt, batches, make_trainer
 from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, get_worker_info
 
 from nbtrain import (
@@ -19,6 +20,8 @@ from nbtrain import (
     DatasetError,
     DebugCallback,
     EventError,
+    Hook,
+    Lowest,
     StepError,
     Trainer,
     accuracy,
@@ -47,6 +50,7 @@ class Nothing(IterableDataset):
         return iter(())
 
 
+TYPO = Hook(Lowest("valid/los"), print)
 BAD_FITS = {
     "empty": ("empty", lambda t: t.fit([], epochs=1)),
     "empty stream": ("empty", lambda t: t.fit(DataLoader(Nothing()), steps=5)),
@@ -71,6 +75,8 @@ BAD_FITS = {
     "nothing counts": ("weighed zero", lambda t: t.fit([(X, Y * 0 - 100)], epochs=50)),
     "valid_every": (r"Every\(steps", lambda t: t.fit(batches(), batches(seed=1), epochs=1, valid_every=100)),
     "rate": ("lr must be", lambda t: t.fit(batches(), epochs=1, lr="1e-3")),
+    "scheduler class": ("not the number of steps", lambda t: t.fit(batches(), epochs=1, schedule=ExponentialLR)),
+    "misspelt key": ("valid/loss", lambda t: t.fit(batches(), batches(seed=1), epochs=10**6, callbacks=[TYPO])),
     "nothing to resume": ("no unfinished fit", lambda t: t.resume()),
     "bare array": ("Batches", lambda t: t.predict(X)),
 }

@@ -4,6 +4,8 @@ import random
 import shutil
 import tempfile
 import warnings
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from nbtrain import (
     Callback,
     Checkpoints,
     ConfigError,
+    DebugCallback,
     EarlyStopping,
     Every,
     Hook,
@@ -33,6 +36,7 @@ from nbtrain import (
     one_cycle,
 )
 from nbtrain.conditions import NoImprovement
+from nbtrain.feed.identity import differences, fingerprint
 from nbtrain.metrics import WholeSet
 from nbtrain.testing import toy_data, toy_model
 
@@ -479,3 +483,78 @@ def test_a_stop_at_an_epochs_end_is_in_that_epochs_checkpoint(tmp_path):
 
     make_trainer(dir=tmp_path / "run", callbacks=[Enough()]).fit(batches(), epochs=5)
     assert make_trainer(dir=tmp_path / "killed", resume=True).fit(batches(), epochs=5).history["epoch"] == [1, 2]
+
+
+def test_a_second_cell_that_is_run_twice_is_one_stored_fit(tmp_path):
+    def cells(repeats):
+        trainer = make_trainer(dir=tmp_path, resume=True)
+        base = trainer.fit(batches(), batches(seed=1), epochs=2)
+        for _ in range(repeats):
+            trainer.fit(epochs=1, lr=1e-4, start=base.best)
+        trainer.fit(epochs=2)
+        assert len(trainer.runs) == 3
+        return learned(trainer)
+
+    assert_same(cells(2), cells(1))
+
+
+def test_an_extended_fit_still_restores_its_best(tmp_path):
+    def fit(epochs):
+        trainer = make_trainer(dir=tmp_path, resume=True, lr=0.3, preflight=False)
+        stopping = EarlyStopping(patience=99, restore_best=True)
+        run = trainer.fit(batches(16), batches(seed=1), epochs=epochs, callbacks=[stopping])
+        assert trainer.evaluate(batches(seed=1, shuffle=False))["loss"] == pytest.approx(min(run.history["valid/loss"]))
+
+    fit(10)
+    with pytest.warns(UserWarning, match="from the best weights"):
+        fit(20)
+
+
+def test_a_generator_that_has_raised_does_not_pass_for_finished():
+    def failing():
+        yield from list(batches())[:3]
+        raise OSError
+
+    trainer = make_trainer()
+    with pytest.raises(TrainingError, match="OSError"):
+        trainer.fit(failing(), epochs=1)
+    with pytest.raises(ConfigError, match="a new one"):
+        trainer.resume()
+
+
+class Holder:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(())
+
+
+@pytest.mark.parametrize(
+    "row",
+    [lambda root, n: f"{root}/patient{n}/scan.nii", lambda root, n: SimpleNamespace(file=Path(root, f"{n}.png"))],
+)
+def test_a_fingerprint_tells_a_redrawn_split_from_moved_data(row):
+    def taken(root, first):
+        return fingerprint(Holder([row(root, number) for number in range(first, first + 40)]))
+
+    assert differences(taken("/a", 0), taken("/a", 1)) and not differences(taken("/a", 0), taken("/b/c", 0))
+
+
+@pytest.mark.parametrize("own_numbers", [False, True])
+def test_set_epoch_is_called_unless_a_callback_does(tmp_path, own_numbers):
+    def script(folder, strike=None):
+        sampler = torch.utils.data.DistributedSampler(Augmented(), num_replicas=1, rank=0)
+        seen = []
+        callbacks = [strike, DebugCallback("on_epoch_end", lambda state: seen.append(sampler.epoch))]
+        if own_numbers:
+            callbacks.append(DebugCallback("on_epoch_begin", lambda state: sampler.set_epoch(100 + state.epoch)))
+        trainer = make_trainer(dir=folder, resume=True, callbacks=callbacks)
+        trainer.fit(DataLoader(sampler.dataset, 8, sampler=sampler), epochs=3)
+        return learned(trainer), seen
+
+    expected, seen = script(tmp_path / "smooth")
+    with pytest.raises(KeyboardInterrupt):
+        script(tmp_path / "bumpy", PauseAt(7))
+    assert_same(script(tmp_path / "bumpy")[0], expected)
+    assert seen == ([101, 102, 103] if own_numbers else [0, 1, 2])

@@ -140,3 +140,9 @@ def test_snapshots_spill_and_are_dropped_and_leave_no_files(tmp_path, monkeypatc
     del trainer, runs
     gc.collect()
     assert not list(tmp_path.glob("nbtrain-*"))
+
+
+def test_a_checkpoint_that_replaces_a_new_trainers_rate_says_so():
+    old = make_trainer(lr=0.01).fit(batches(), epochs=1).last
+    with pytest.warns(UserWarning, match="lr=0.01 replaces this trainer's 1e-05"):
+        make_trainer(lr=1e-5).fit(batches(), steps=1, start=old)

@@ -411,3 +411,13 @@ def test_what_would_mislead_is_said():
         accuracy(torch.ones(2, 3), torch.tensor([[1.0, 1, 0], [0, 0, 1]]))
     with pytest.raises(ConfigError, match="trainer.evaluate"):
         make_trainer().fit(batches(), {"a": batches()}, epochs=1)
+
+
+@pytest.mark.parametrize("size", [1, 8, None])
+def test_metrics_follow_the_losss_ignore_index_and_not_its_class_weights(size):
+    data, hits = Batches(X, Y, batch_size=size), (linear()(X).argmax(1) == Y).float()
+    for loss, expected in [
+        (nn.CrossEntropyLoss(ignore_index=0), hits[Y != 0].mean()),
+        (nn.CrossEntropyLoss(torch.tensor([0.0, 1, 1])), hits.mean()),
+    ]:
+        assert make_trainer(linear(), loss, metrics=[accuracy]).evaluate(data)["accuracy"] == pytest.approx(expected)

@@ -67,7 +67,7 @@ class EarlyStopping(Callback):
     def on_train_end(self, state: State) -> None:
         if state.status in ("finished", "stopped"):
             self.on_valid_end(state)
-            best, self.best = self.best, None
+            best = self.best  # and kept, for a larger budget may yet extend this fit
             if best is not None and best["step"] != state.step:
                 state.restore(best["snapshot"])
                 state.note(

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..callback import Callback, check_hook
+from ..checkpoint.savers import CheckpointSaver
 from ..conditions import Condition, takes_an_argument
 from ..errors import ConfigError
 from ..state import State
@@ -28,6 +29,10 @@ class Hook(Callback):
         self.actions, self.on, self.fired_at = actions, on, -1
         if not actions or not all(hasattr(action, "save") or callable(action) for action in actions):
             raise ConfigError("After its condition, a Hook takes one or more functions of the state, or savers.")
+        if any(isinstance(action, CheckpointSaver) for action in actions):
+            raise ConfigError(
+                "A bare CheckpointSaver has nothing to save. Wrap it: ModelCheckpointSaver(saver, model)."
+            )
         self.callback_name = f"{type(self).__name__}({self.condition!r})"
         for hook in [check_hook(on)] if on else ["on_batch_end", "on_valid_end", "on_epoch_end", "on_train_end"]:
             if hook != "on_train_begin" and getattr(type(self), hook) is getattr(Callback, hook):

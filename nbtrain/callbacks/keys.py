@@ -21,7 +21,7 @@ class KeyCheck(Callback):
 
     order = 1000
 
-    def __init__(self, keys: Iterable[str], may_come_later: bool) -> None:
+    def __init__(self, keys: Iterable[str], may_come_later: Collection[str]) -> None:
         self.missing, self.may_come_later, self.is_checked = list(dict.fromkeys(keys)), may_come_later, False
 
     def refuse_early(self, has_validation: bool, metrics: Collection[str]) -> None:
@@ -41,7 +41,7 @@ class KeyCheck(Callback):
     def on_epoch_end(self, state: State) -> None:
         if not self.is_checked and (problem := self._problem(state)):
             self.is_checked = True
-            if not self.may_come_later:
+            if self.missing[0] not in self.may_come_later:
                 raise ConfigError(problem)
             warnings.warn(problem, stacklevel=1)
 

@@ -56,6 +56,10 @@ class Memory:
             now.update(copy.deepcopy({name: first[name] for name in moved} | dict(own)))
 
 # %% ../../nbs/feed/base.ipynb #c9adc974
+def _is_torchs(owner: Any) -> bool:
+    return type(owner).__module__.startswith("torch.utils.data")
+
+
 Item = tuple[Any, Sequence[Any]]  # a batch, and its data set indices
 
 
@@ -70,7 +74,7 @@ class Feed:
     def __init__(self, data: Any, *owners: Any) -> None:
         self.data, self.owners = data, owners  # those that decide the order, and may keep a `Memory`
         self.generators = rng.owned(data)
-        self.memory = Memory(*(each for each in owners if not type(each).__module__.startswith("torch.utils.data")))
+        self.memory = Memory(*(each for each in owners if hasattr(each, "set_epoch") or not _is_torchs(each)))
         self.active = False  # an epoch has begun and not ended
         self.done = False  # it has no more batches
         self.consumed = 0
@@ -103,6 +107,13 @@ class Feed:
         "Start an epoch. Nothing is drawn or loaded until the first `take`."
         self.active, self.done, self.consumed, self.epoch = True, False, 0, epoch
         self.opening = self._iterator = None
+        self._announce()  # before the callbacks, which may set another
+        self.remembered = self.memory.read()
+
+    def _announce(self) -> None:
+        for owner in self.owners if self.epoch else ():
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(self.epoch - 1)
 
     def take(self, count: int) -> list[Item]:
         "The next `count` items, or as many as the epoch has left."
@@ -131,9 +142,6 @@ class Feed:
         again = self.opening is not None
         if not again:
             self.remembered, self.opening = self.memory.read(), rng.capture(self.generators, accelerators=False)
-        for owner in self.owners if self.epoch else ():
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(self.epoch - 1)
         if again and self.opening is not None:
             with rng.preserved(self.generators):
                 rng.restore(self.opening, self.generators)
@@ -179,6 +187,7 @@ class Feed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._iterator, self._held[:] = None, []
         vars(self).update({name: state[name] for name in (*self._saved, "epoch") if name in state})
+        self._announce()
         self.memory.write(self.remembered)
         for generator, own in zip(self.generators, state["owned"]):
             rng.set_state(generator, own)

@@ -32,15 +32,25 @@ def _bytes(leaf: Any) -> bytes:
         return some.cpu().view(torch.uint8).numpy().tobytes()
     if isinstance(leaf, np.ndarray):
         values = leaf.flat[_spread(leaf.size, 1024)]
-        return b"".join(map(_bytes, values)) if leaf.dtype.kind in "OU" else values.tobytes()
-    if isinstance(leaf, str | os.PathLike):
-        return str(leaf).replace("\\", "/").rpartition("/")[2][:1024].encode(errors="replace")
-    return (repr(leaf) if isinstance(leaf, int | float | np.number) else type(leaf).__name__).encode()
+        return str(digest(values[:256].tolist())).encode() if leaf.dtype.kind in "OU" else values.tobytes()
+    return (repr(leaf)[:1024] if isinstance(leaf, _PLAIN) else type(leaf).__name__).encode(errors="replace")
+
+
+_PLAIN = (int, float, str, np.number)
+
+
+def _opened(leaf: Any) -> list[Any]:
+    fields = [] if isinstance(leaf, torch.Tensor) else list(getattr(leaf, "__dict__", {}).values())
+    return [field for field in fields if isinstance(field, (*_PLAIN, os.PathLike, torch.Tensor))] or [leaf]
 
 
 def digest(thing: Any) -> int:
     "A checksum of a sample of what `thing` holds."
-    return zlib.crc32(b"".join(_bytes(leaf) for _, leaf in islice(leaves(thing), 256)))
+    parts = [part for _, leaf in islice(leaves(thing), 256) for part in _opened(leaf)]
+    parts = [str(part).replace("\\", "/") if isinstance(part, str | os.PathLike) else part for part in parts]
+    paths = [part for part in parts if isinstance(part, str) and "/" in part]
+    folder = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (it is cut back to a folder)
+    return zlib.crc32(b"".join(_bytes(part.removeprefix(folder) if isinstance(part, str) else part) for part in parts))
 
 # %% ../../nbs/feed/identity.ipynb #9807a825
 def _column_digest(column: Any) -> int:
@@ -49,7 +59,7 @@ def _column_digest(column: Any) -> int:
     rows = _spread(len(column), 32).tolist()
     if hasattr(column, "iloc"):
         return digest(column.iloc[rows].to_numpy())
-    return digest([digest(column[row]) for row in rows])
+    return digest([[leaf for _, leaf in islice(leaves(column[row]), 8)] for row in rows])
 
 
 def _contents(thing: Any, path: str, rows: int, depth: int = 0) -> Iterator[tuple[str, int]]:
@@ -74,10 +84,16 @@ def _length(thing: Any) -> int | None:
         return None
 
 
+def _rows(part: Any) -> int:
+    # A loader's length is in batches, and a stream has none: short lists in those are settings, not samples.
+    is_counted = hasattr(part, "__getitem__") and not isinstance(part, torch.utils.data.IterableDataset)
+    return max(_length(part) or 0, 1 if is_counted else 16)
+
+
 def fingerprint(data: Any) -> dict[str, Any]:
     "What can be known of `data` without iterating it. Digests are under keys that start with `contents`."
     facts: dict[str, Any] = {"batches": _length(data)}
-    parts: dict[str, Any] = {"contents": data} if isinstance(data, list | tuple) else {}
+    parts: dict[str, Any] = {"contents": data}
     if isinstance(data, Batches):
         facts |= {"samples": data.rows, "batch_size": data.batch_size, "shuffle": data.shuffle}
         parts = {f"contents.{index}": column for index, column in enumerate(data.columns)}
@@ -90,7 +106,7 @@ def fingerprint(data: Any) -> dict[str, Any]:
         parts = {"contents": data.dataset, "contents.order": getattr(sampler, "indices", sampler if is_list else None)}
         parts["contents.weights"] = getattr(sampler, "weights", None)
     for path, part in parts.items():
-        facts |= _contents(part, path, _length(part) or 2)
+        facts |= _contents(part, path, _rows(part))
     return facts
 
 

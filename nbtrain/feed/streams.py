@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from .. import rng
 from ..copies import clone
+from ..errors import ConfigError, DatasetError
 from .base import Feed, Item
 from .identity import digest
 from .workers import start_worker
@@ -74,11 +76,22 @@ class OneShotFeed(ReplayFeed):
     "An iterator, such as a generator."
 
     caveat = "it is a one-shot iterator, which cannot go back"
-    is_started = False
+    is_started = has_raised = False
 
     def _open(self, again: bool) -> Iterator[Item]:
+        if self.has_raised:
+            raise ConfigError(
+                "This generator has raised an error, and so has no more batches. Call fit with a new one."
+            )
         again, self.is_started = again and not self.is_started, True
         return super()._open(again)
+
+    def take(self, count: int) -> list[Item]:
+        try:
+            return super().take(count)
+        except DatasetError:
+            self.has_raised = inspect.isgenerator(self.data)
+            raise
 
     def _why_empty(self) -> str:
         return ONE_SHOT if self.epoch > 1 or self.latest is not None else super()._why_empty()
