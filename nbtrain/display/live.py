@@ -98,7 +98,7 @@ class Live(Result):
                 self._callbacks = panels_of(state)
                 self._write(state, story_of_state(state))
                 self._open(state)
-                shares = (0.004, 0.019, 0.007) if self._callbacks else (0.004, 0.026)
+                shares = (0.003, 0.012, 0.005) if self._callbacks else (0.003, 0.017)
                 self._paces = [Pace(share, gap) for share, gap in zip(shares, (self.GAP, 0.5, 1.0))]
                 self._due, self._announce = 0.0, time.monotonic() + 2
 
