@@ -184,6 +184,7 @@ class Stepper:
         with self.autocast():
             losses, outputs, targets = self.compute(state.batch, on_outputs)
             weight, state.losses = losses.get("weight"), losses
+            mean_over = getattr(losses["loss"], "mean_over", None)
             if hooks.listeners["after_losses"]:
                 losses = hooks.fire("after_losses", state, losses)
         losses = _scalars(losses)
@@ -193,7 +194,10 @@ class Stepper:
             state.batch, len(state.samples)
         )
         loss = None if self.step else self._criterion or self.loss
-        if weight is None:
+        count: float
+        if weight is None and mean_over is not None:
+            weight, count = mean_over, size
+        elif weight is None:
             weight, count = weigh(loss, targets if loaded is None else self._at_hand(loaded, targets), size)
         elif not 0 <= (weight := float(weight)) < math.inf:
             raise ConfigError(f'A "weight" is what the loss is a mean over, so it cannot be {weight}.')

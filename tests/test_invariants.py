@@ -10,6 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from nbtrain import Callback, Every, accuracy, one_cycle
 from nbtrain.testing import same_weights, toy_data, toy_model
 
+# The validation data here is random on purpose: it must not disturb the training.
+pytestmark = pytest.mark.filterwarnings("ignore:Preflight. WARNING random_validation")
+
 
 class Stream(IterableDataset):
     def __iter__(self):

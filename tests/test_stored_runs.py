@@ -15,6 +15,7 @@ from nbtrain import EarlyStopping, accuracy, load_checkpoint, load_run, one_cycl
 from nbtrain.checkpoint.store import FORMAT_VERSION
 from nbtrain.testing import toy_model
 
+pytestmark = pytest.mark.filterwarnings("ignore:Preflight. WARNING random_validation")
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
@@ -48,7 +49,7 @@ def test_version_1_opens_whole(version_1):
         toy_model().load_state_dict(torch.load(path, weights_only=True)["model"])
 
 
-@pytest.mark.filterwarnings("ignore:This fit resumes, but may not be bit-exact: (python|torch|threads) was")
+@pytest.mark.filterwarnings("ignore:This fit resumes, but may not be bit-exact. (python|torch|threads) was")
 def test_version_1_resumes(version_1, tmp_path):
     (trainer, notes), (fresh, _) = script(version_1), script(tmp_path / "fresh")
     assert notes == {"fold": 3} and trainer.runs[1].history["step"] == [10, 15]
