@@ -111,6 +111,17 @@ website:
           - guides/notebook.ipynb
           - guides/phases.ipynb
           - guides/scripts.ipynb
+      - section: handwriting
+        contents:
+          - handwriting/batching.ipynb
+          - handwriting/checks.ipynb
+          - handwriting/ctc.ipynb
+          - handwriting/images.ipynb
+          - handwriting/lines.ipynb
+          - handwriting/recogniser.ipynb
+          - handwriting/symbols.ipynb
+          - handwriting/tables.ipynb
+        href: handwriting/index.ipynb
       - section: preflight
         contents:
           - preflight/augmentation.ipynb
@@ -140,3 +151,4 @@ website:
           - tutorials/03_finetuning.ipynb
           - tutorials/04_language_model.ipynb
           - tutorials/05_gan.ipynb
+          - tutorials/06_handwriting.ipynb
