@@ -186,6 +186,7 @@ class Dispatcher:
                         state.stop(f"stopped by {name}")
             except KeyboardInterrupt:
                 if state.interrupted:
+                    state.settled = False  # some callbacks have heard this event, and some have not
                     raise
                 state.interrupted = True  # like a first Ctrl-C: the others still hear this event
             except Exception as error:

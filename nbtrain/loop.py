@@ -144,6 +144,7 @@ class Loop:
             "time/samples_per_second": (state.samples_seen - samples) / max(seconds - since, 1e-9),
             "memory/peak_mb": peak_memory_mb(state.device),
         }
+        state.settled = False  # until the row is whole
         for key, value in values.items():
             state.logs[key] = float(value)
             state.history.add(key, state.step, value)

@@ -27,14 +27,14 @@ class Augmented(Dataset):
 
 
 class PauseAt(Callback):
-    """Interrupts once, in `hook`, when `step` steps are done."""
+    """Interrupts once, in `hook`, when `step` steps are done; never on top of another interrupt."""
 
     def __init__(self, step, hook="on_batch_end", error=KeyboardInterrupt):
         self.step, self.error = step, error
         setattr(self, hook, self._strike)
 
     def _strike(self, state, *_):
-        if self.step is not None and state.step >= self.step:
+        if self.step is not None and state.step >= self.step and not state.interrupted:
             self.step = None
             raise self.error
 

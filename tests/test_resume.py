@@ -558,3 +558,22 @@ def test_set_epoch_is_called_unless_a_callback_does(tmp_path, own_numbers):
         script(tmp_path / "bumpy", PauseAt(7))
     assert_same(script(tmp_path / "bumpy")[0], expected)
     assert seen == ([101, 102, 103] if own_numbers else [0, 1, 2])
+
+
+@pytest.mark.parametrize("hook", ["on_batch_end", "on_valid_end", "on_epoch_end"])
+@pytest.mark.parametrize("in_folder", [False, True])
+def test_a_second_interrupt_in_a_hook_resumes_from_an_earlier_save_or_warns(tmp_path, hook, in_folder):
+    def twice(state):
+        if state.step == 10 and not trainer.runs:
+            state.interrupted = True
+            raise KeyboardInterrupt
+
+    expected = make_trainer(callbacks=[Counter()]).fit(batches(), batches(seed=1), epochs=3)
+    trainer = make_trainer(callbacks=[DebugCallback(hook, twice), Counter()], dir=tmp_path if in_folder else None)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(batches(), batches(seed=1), epochs=3)
+    if in_folder:
+        assert numbers(trainer.resume()) == numbers(expected)
+    else:
+        with pytest.warns(UserWarning, match="cut off"):
+            trainer.resume()
