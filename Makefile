@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test browser lint drift export edit outputs setup
+.PHONY: demo test bench browser lint drift export edit outputs setup
 
 demo: .venv/.demo
 	@$(BIN)/nbtrain demo
@@ -13,6 +13,9 @@ test: .venv/.dev
 
 browser: .venv/.dev .venv/.browser
 	$(BIN)/pytest tests/test_browser.py
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
