@@ -54,6 +54,10 @@ def _from_list(items: list[Any]) -> torch.Tensor | list[Any]:
     return items
 
 
+def _names(column: Any) -> list[str] | None:
+    return [str(title) for title in column.columns] if hasattr(column, "iloc") and column.ndim == 2 else None
+
+
 def _column(column: Any, name: str) -> torch.Tensor | list[Any]:
     if hasattr(column, "iloc"):
         column = _from_table(column, name)
@@ -74,6 +78,7 @@ class Batches:
         self._keys = list(columns[0]) if len(columns) == 1 and isinstance(columns[0], Mapping) else None
         named = columns[0] if self._keys is not None else dict(enumerate(columns))
         self.columns = [_column(column, f"column {name!r}") for name, column in named.items()]
+        self.names = [_names(column) for column in named.values()]
         lengths = {name: len(column) for name, column in zip(named, self.columns)}
         if len(set(lengths.values())) > 1:
             shown = ", ".join(f"column {name!r} has {length:,}" for name, length in lengths.items())

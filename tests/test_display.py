@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import sys
+import threading
 from functools import partial
 from html.parser import HTMLParser
 from types import SimpleNamespace
@@ -17,8 +18,9 @@ from matplotlib.lines import Line2D
 
 from nbtrain import Batches, Best, Callback, DebugCallback, EarlyStopping, Phase, StepError, Trainer, accuracy, load_run
 from nbtrain.callback import hooks_of
+from nbtrain.conditions import Every
 from nbtrain.display import live, pace, page, widget
-from nbtrain.display.charts import BUCKETS, chart_of, marks_of, thin
+from nbtrain.display.charts import BUCKETS, Chart, Curve, chart_of, marks_of, thin
 from nbtrain.display.live import Live, Result
 from nbtrain.display.plots import Plot, grid
 from nbtrain.display.story import Story, story_of_run
@@ -142,12 +144,34 @@ def test_quick_steps_send_no_more(outputs, clock, unpainted):
     assert len(outputs) == 2  # the opening and the result
 
 
-def test_a_validation_is_announced_without_a_hook_into_it(outputs, clock, unpainted):
-    seen = set()
-    look = DebugCallback("on_valid_begin", lambda state: seen.add("validating" in final(outputs)))
-    clock.seconds = 0.5
-    trainer_with(clock, look, Live()).fit(*data(), epochs=2)
-    assert seen == {True} and not {"on_valid_begin", "on_batch_begin", "after_losses"} & hooks_of(Widget()).keys()
+@pytest.mark.parametrize("view", [Widget, Live])
+@pytest.mark.parametrize("valid_every", [None, Every(steps=5)])
+def test_a_long_validation_is_followed_without_a_hook_into_it(view, valid_every, outputs, unpainted, monkeypatch):
+    said, send, tags = threading.Semaphore(0), view._send, []
+
+    def listen(self, state):
+        send(self, state)
+        if "validating for" in self.status:
+            said.release()
+
+    def slow(state):
+        while said.acquire(blocking=False):
+            pass
+        assert all(said.acquire(timeout=60) for _ in range(3))
+
+    monkeypatch.setattr(view, "_send", listen)
+    monkeypatch.setattr(view, "TICK", 0.001)
+    after = DebugCallback("on_batch_end", lambda state: tags.append("validating" in shown.status))
+    after.order = math.inf
+    watched, unwatched = trainer_with(DebugCallback("on_valid_begin", slow), shown := view(), after), trainer_with()
+    for trainer in (watched, unwatched):
+        trainer.fit(*data(), epochs=2, valid_every=valid_every)
+    assert same_weights(watched.model, unwatched.model) and tags == [False] * 12 and not shown.has_failed
+    assert not {"on_valid_begin", "on_batch_begin", "after_outputs", "after_losses"} & hooks_of(shown).keys()
+    for thread in (thread for thread in threading.enumerate() if thread.name == "nbtrain-view"):
+        thread.join(60)
+        assert not thread.is_alive()
+    assert "finished" in final(outputs)
 
 
 def test_the_tabs(outputs, clock, unpainted):
@@ -279,6 +303,7 @@ def test_names_stay_text(tmp_path, outputs, clock, capsys):
         assert "onerror" not in Parsed(html).attributes and ODD in Parsed(html).text
     assert final(outputs).count(ODD) == 8 and not capsys.readouterr().err
     assert run.plot(ODD, file=tmp_path / "odd.png").axes[0].get_title("left").startswith("<img src=x")
+    assert grid([Chart("$\\frac$", [Curve(np.ones(1), np.ones(1), 0, label="$\\frac$")])]).picture()
 
 
 def test_phases_have_a_chart_each(outputs):
@@ -351,6 +376,18 @@ def test_plot_refuses_what_cannot_work(tmp_path):
     for keys, options in [(["accuracy"], {}), ([], {"last": 0}), ([], {"file": tmp_path / "plot.doc"})]:
         with pytest.raises(ConfigError):
             run.plot(*keys, **options)
+
+
+@pytest.mark.parametrize("scale", ["log", "symlog", "logit"])
+def test_a_scale_that_the_user_sets_has_readable_ticks(scale):
+    plot = grid([chart_of(Story("one", history_of([0.9, 0.5, 0.1])), "loss", ["step/loss"])])
+    axes = plot.axes[0]
+    axes.set_yscale(scale)
+    axes.set_ylim(0.001, 0.99)
+    axes.set_ylabel(r"$\alpha$")
+    plot.picture()
+    formulas = [text for text in (*axes.get_yticklabels(which="both"), axes.yaxis.label) if "$" in text.get_text()]
+    assert formulas[1:] and all(text.get_parse_math() for text in formulas)
 
 
 def test_pyplot_is_left_alone_and_a_script_gets_text():

@@ -5,8 +5,10 @@
 # %% ../../nbs/display/live.ipynb #29ff1e82
 from __future__ import annotations
 
+import contextvars
 import math
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -15,14 +17,13 @@ from typing import Any
 
 from .. import rng
 from ..callback import Callback
-from ..conditions import Every
 from . import page
 from .charts import topics
 from .kernel import mark_shown, publish
 from .pace import Pace, Speed, fraction_done, position
 from .pictures import FAILED, overview, panel, panels_of, result_bundle
 from .story import Story, story_of_state
-from .summary import ending
+from .summary import duration, ending
 from .text import opening
 from ..errors import headline, is_poisoned
 from ..state import State
@@ -48,8 +49,11 @@ class Result(Callback):
             with rng.preserved():
                 yield
         except Exception as error:
-            self.has_failed = True  # and no warning, which a filter could turn into an error
-            print(f"nbtrain's display failed, and the fit is not affected. {headline(error)}", file=sys.stderr)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.has_failed = True  # and no warning, which a filter could turn into an error
+        print(f"nbtrain's display failed, and the fit is not affected. {headline(error)}", file=sys.stderr)
 
     def on_train_begin(self, state: State) -> None:
         words = (opening(state) or "").removeprefix(state.name).lstrip(": ")
@@ -85,10 +89,16 @@ class Live(Result):
 
     GAP = 1.0  # the fewest seconds between two updates of the status
     PAUSE = "To pause, interrupt the kernel (■). trainer.resume() then goes on exactly where it stopped."
-    _due = _announce = math.inf
+    TICK = 1.0  # seconds between two looks at whether the fit is validating
+    _due = math.inf
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._turn, self._ended = threading.Lock(), threading.Event()
 
     def on_train_begin(self, state: State) -> None:
         super().on_train_begin(state)
+        self._ended = threading.Event()
         self.curves: dict[str, str] = {}  # as HTML, by title
         self.status = self.table = ""
         self._plot: Any = None
@@ -100,23 +110,42 @@ class Live(Result):
                 self._open(state)
                 shares = (0.003, 0.012, 0.005) if self._callbacks else (0.003, 0.017)
                 self._paces = [Pace(share, gap) for share, gap in zip(shares, (self.GAP, 0.5, 1.0))]
-                self._due, self._announce = 0.0, time.monotonic() + 2
+                self._due = 0.0
+                watch = (self._watch, state, self._ended)  # in this context, by which a kernel knows the cell
+                threading.Thread(None, contextvars.copy_context().run, "nbtrain-view", watch, daemon=True).start()
+
+    def _watch(self, state: State, ended: threading.Event) -> None:
+        step, since = None, 0.0
+        while not ended.wait(self.TICK) and state.status == "running" and not self.has_failed:
+            with self._turn:
+                if state.training or ended.is_set():
+                    step = None
+                elif step != state.step:  # it may be over in a moment
+                    step, since = state.step, state.elapsed
+                else:
+                    self._tell_validating(state, state.elapsed - since)
+
+    def _tell_validating(self, state: State, seconds: float) -> None:
+        try:
+            self._write_status(state, "validating", f"validating for {duration(seconds)}")
+            self._send(state)
+            self._due = self._paces[0].due = 0.0  # to say so as soon as it is over
+        except Exception as error:
+            self._fail(error)
 
     def on_batch_end(self, state: State) -> None:
         if time.monotonic() >= self._due:
             self._refresh(state)
-        # A hook into validation would change how the fit treats it, so a long one is announced from here.
-        if state.epoch_done and _is_about_to_validate(state) and time.monotonic() >= self._announce:
-            self._announce = time.monotonic() + 2
-            with self._harmless(), self._paces[0].spending():
-                self._write(state, story_of_state(state), "validating")
-                self._send(state)
-            self._due = self._paces[0].due = 0.0  # to say so as soon as it is over
 
     on_valid_end = on_epoch_end = on_batch_end
 
+    def on_train_end(self, state: State) -> None:
+        self._ended.set()
+        with self._turn:
+            super().on_train_end(state)
+
     def _refresh(self, state: State) -> None:
-        with self._harmless():
+        with self._turn, self._harmless():
             story = story_of_state(state)
             for pace, work in zip(self._paces, (self._tell, self._draw_curves, self._draw_panels)):
                 if time.monotonic() >= pace.due:
@@ -124,20 +153,23 @@ class Live(Result):
                     work(state, story, pace)
         self._due = min(pace.due for pace in self._paces)
         if self.has_failed:
-            self._due = self._announce = math.inf
+            self._due = math.inf
 
     def _tell(self, state: State, story: Story, pace: Pace) -> None:
         with pace.spending():
             self._write(state, story)
             self._send(state)
 
-    def _write(self, state: State, story: Story, status: str = "training") -> None:
+    def _write_status(self, state: State, status: str, remark: str) -> None:
         losses = (f"{key[5:]} {value:.4g}" for key, value in state.logs.items() if _is_step_loss(key))
         self.status = (
             page.heading(state.name, status, " · ".join([position(state), *losses]))
             + page.bar(fraction_done(state))
-            + page.note(" · ".join(filter(None, [self._speed.words(state), self.opening])))
+            + page.note(" · ".join(filter(None, [self._speed.words(state), remark])))
         )
+
+    def _write(self, state: State, story: Story) -> None:
+        self._write_status(state, "training", self.opening)
         rows = (len(state.history.get("step", ())), len(state.events))
         if rows != self._rows or not self.table:
             self._rows, self.table = rows, page.validations(story, 5) + page.happenings(story) + page.note(self.PAUSE)
@@ -172,14 +204,6 @@ class Live(Result):
         place = self.place or uuid.uuid4().hex
         publish(bundle, place, again=self.place is not None)
         self.place = place
-
-
-def _is_about_to_validate(state: State) -> bool:
-    is_usual = state.loop.settings.get("valid_every") == _EACH_EPOCH
-    return is_usual and state.validates and state.training and state.settled and state.loop.recorded < state.step
-
-
-_EACH_EPOCH = repr(Every(epochs=1))
 
 
 def _is_step_loss(key: str) -> bool:

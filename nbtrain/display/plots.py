@@ -43,7 +43,7 @@ _MARKS = {
 }
 _STYLE: Any = {
     "text.usetex": False,
-    "text.parse_math": False,
+    "text.parse_math": True,  # matplotlib writes its own logarithmic ticks as formulas
     "axes.formatter.use_mathtext": False,
     "axes.formatter.useoffset": False,
     "figure.autolayout": False,
@@ -139,7 +139,8 @@ def draw(axes: Axes, chart: Chart, inches: float) -> dict[str, Any]:
         if len(x) <= 20:
             axes.plot(x.repeat(3), [0, 1, math.nan] * len(x), linewidth=0.8, linestyle=":", **edge)
         entries[kind] = axes.plot(x, np.full(len(x), 0.975), marker, markersize=4.5, snap=False, **edge)[0]
-    axes.set_title(_short(chart.title) + " (log scale)" * is_log, loc="left", fontsize=9, fontweight="bold", color=INK)
+    title = _short(chart.title) + " (log scale)" * is_log  # a name is never a formula, whatever signs it holds
+    axes.set_title(title, loc="left", fontsize=9, fontweight="bold", color=INK, parse_math=False)
     axes.set_xlabel(chart.axis, loc="right")
     return {label: line for label, line in entries.items() if label}
 
@@ -192,6 +193,7 @@ class Plot(Figure):
         legend = self.legend([*entries.values()], ["?"] * len(entries), ncols=columns, loc=1, frameon=False, **spacing)
         for text, label in zip(legend.get_texts(), entries):
             text.set_text(_short(label))  # only now: matplotlib drops a label that starts with an underscore
+            text.set_parse_math(False)
 
     def draw(self, renderer: Any) -> None:
         with self._styled():
