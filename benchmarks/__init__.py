@@ -1,0 +1,1 @@
+"""How fast nbtrain is. `python -m benchmarks --help` lists the parts."""

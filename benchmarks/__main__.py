@@ -1,0 +1,71 @@
+"""Measure nbtrain against its targets, and print the tables as Markdown."""
+
+import argparse
+import sys
+import time
+from dataclasses import astuple
+
+from benchmarks.figures import table
+from benchmarks.importing import importing
+from benchmarks.live import live
+from benchmarks.long_run import long_run
+from benchmarks.resuming import resuming
+from benchmarks.saving import saving
+from benchmarks.setting import Setting
+from benchmarks.steps import compiled, defaults, like
+from nbtrain.devices import pick_device
+from nbtrain.errors import ConfigError
+
+PARTS = {part.__name__: part for part in (defaults, like, compiled, live, saving, resuming, importing, long_run)}
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse() -> tuple[list[str], Setting]:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description=__doc__,
+        epilog="parts:\n" + "\n".join(f"  {name:11}{part.__doc__}" for name, part in PARTS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda", "mps"))
+    parser.add_argument("--threads", type=count, default=1, help="torch's threads (default: 1)")
+    parser.add_argument("--rounds", type=count, help="instead of each part's own number")
+    parser.add_argument("--quick", action="store_true", help="few rounds and small sizes: a check, not figures")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; it leaves out all waiting")
+    options = vars(parser.parse_args())
+    parts = options.pop("parts") or list(PARTS)
+    if unknown := [name for name in parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
+    if options["cpu_time"] and options["device"] != "cpu":
+        parser.error("--cpu-time would leave out the device's time")
+    try:
+        pick_device(options["device"])
+    except ConfigError as error:
+        parser.error(error.message)
+    return parts, Setting(**options)
+
+
+def main() -> None:
+    parts, setting = parse()
+    setting.apply()
+    print(setting.describe(), end="\n\n", flush=True)
+    targets = []
+    for name in parts:
+        start = time.monotonic()
+        section = PARTS[name](setting)
+        targets += section.targets
+        if section.text:
+            print(f"### {section.title}\n\n{section.text}\n", flush=True)
+        print(f"({name} took {time.monotonic() - start:.0f} s)", file=sys.stderr)
+    if targets:
+        print("### Targets\n\n" + table(("What", "Target", "Measured", "Verdict"), map(astuple, targets)))
+
+
+if __name__ == "__main__":
+    main()

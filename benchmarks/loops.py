@@ -1,0 +1,37 @@
+"""The hand-written loops, and nbtrain. Each takes a model, its batches, a number of epochs and a device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nbtrain import Trainer
+
+Loop = Callable[[nn.Module, Any, int, str], object]
+
+
+def adamw(model: nn.Module, fused: bool = False) -> torch.optim.Optimizer:
+    """As most people write it, or with the fused kernel."""
+    return torch.optim.AdamW(model.parameters(), 1e-3, fused=fused or None)
+
+
+def plain(model: nn.Module, data: Any, epochs: int, device: str, fused: bool = False) -> None:
+    """The usual loop. It reads no loss, keeps no history and guards nothing."""
+    optimizer = adamw(model.to(device), fused)
+    for _ in range(epochs):
+        for inputs, labels in data:
+            F.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def default(model: nn.Module, data: Any, epochs: int, device: str, **options: Any) -> None:
+    """Every default, the preflight and the display too."""
+    Trainer(model, F.cross_entropy, device=device, **options).fit(data, epochs=epochs)
+
+
+def like_for_like(model: nn.Module, data: Any, epochs: int, device: str, fused: bool = False) -> None:
+    """The optimizer of `plain`, so that what is left is the cost of the guard, the history and the rest."""
+    default(model, data, epochs, device, optimizer=adamw(model.to(device), fused))

@@ -1,0 +1,86 @@
+"""The cost of a step: with the defaults, like for like, and compiled."""
+
+import contextlib
+import inspect
+import io
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks import loops
+from benchmarks.figures import Section, Spread, Target, interleaved, paired, table
+from benchmarks.setting import Setting
+from benchmarks.stopwatch import Cost, timed
+from benchmarks.workloads import CNN, MLP_64, MLP_256, MLP_512, TRANSFORMER, Workload
+from nbtrain import Trainer
+
+EPOCHS, PLAIN, OURS = 2, "plain loop", "nbtrain"
+HEADER = ("Workload", "Loop", "µs a step", "Against the plain loop", "Fixed cost, ms")
+Costs = dict[str, list[Cost]]
+
+
+def race(setting: Setting, workload: Workload, data: Any, entrants: Mapping[str, loops.Loop], rounds: int) -> Costs:
+    """Each entrant's costs, after a round that pays for imports, caches and compiling."""
+
+    def run(loop: loops.Loop) -> Cost:
+        train = partial(loop, workload.model(), data, EPOCHS, setting.device)
+        with contextlib.redirect_stdout(io.StringIO()):
+            return timed(train, EPOCHS * workload.batches, setting.now)
+
+    runs = {name: partial(run, loop) for name, loop in entrants.items()}
+    interleaved(runs, 1)
+    return interleaved(runs, setting.repeats(rounds))
+
+
+def ratio(costs: Costs, name: str = OURS, against: str = PLAIN) -> Spread:
+    return paired([cost.step for cost in costs[name]], [cost.step for cost in costs[against]])
+
+
+def rows(title: str, costs: Costs) -> Iterator[list[str]]:
+    for name, own in costs.items():
+        step, fixed = Spread.of(cost.step for cost in own), Spread.of(cost.fixed for cost in own)
+        against = "1" if name == PLAIN else f"{ratio(costs, name):.2f}"
+        yield [title * (name == PLAIN), name, f"{1e6 * step.median:,.0f}", against, f"{round(1e3 * fixed.median):,}"]
+
+
+def defaults(setting: Setting) -> Section:
+    """The default Trainer beside the usual loop and the rivals"""
+    from benchmarks.rivals import RIVALS  # only this part needs the `bench` extra
+
+    entrants = {PLAIN: loops.plain, OURS: loops.default, **RIVALS}
+    fused = {f"{name}, fused AdamW": partial(loop, fused=True) for name, loop in entrants.items() if name != OURS}
+    found = {MLP_64: race(setting, MLP_64, MLP_64.loader(), entrants | fused, 11)}
+    found |= {each: race(setting, each, each.loader(), entrants, 5) for each in (MLP_512, CNN, TRANSFORMER)}
+    what = "Width-64 MLP, default Trainer, per step, against"
+    targets = [
+        Target.at_most(f"{what} the usual loop", 0.65, ratio(found[MLP_64])),
+        Target.at_most(f"{what} Lightning", 1 / 3, ratio(found[MLP_64], against="Lightning")),
+    ]
+    text = table(HEADER, [row for each, costs in found.items() for row in rows(each.name, costs)])
+    return Section("With the defaults", text, targets)
+
+
+def like(setting: Setting) -> Section:
+    """The same optimizer and ready-made batches: what the safeguards cost"""
+    entrants, lines, targets = {PLAIN: loops.plain, OURS: loops.like_for_like}, [], []
+    for workload, limit in {MLP_64: None, MLP_256: 1.10, CNN: 1.02, TRANSFORMER: 1.02}.items():
+        costs = race(setting, workload, workload.ready_made(setting.device), entrants, 15)
+        lines += rows(workload.name, costs)
+        targets += [Target.at_most(f"Like for like: {workload.name}", limit, ratio(costs))] if limit else []
+    return Section("Like for like", table(HEADER, lines), targets)
+
+
+def _plain_compiled(model: nn.Module, *rest: Any) -> None:
+    loops.plain(torch.compile(model), *rest)  # type: ignore[arg-type]
+
+
+def compiled(setting: Setting) -> Section:
+    """`compile=True`, beside the usual loop with and without `torch.compile`"""
+    entrants: dict[str, loops.Loop] = {PLAIN: loops.plain, f"{PLAIN}, compiled": _plain_compiled, OURS: loops.default}
+    if "compile" in inspect.signature(Trainer).parameters:
+        entrants[f"{OURS}, compile=True"] = partial(loops.default, compile=True)
+    costs = race(setting, TRANSFORMER, TRANSFORMER.loader(), entrants, 5)
+    return Section("Compiled", table(HEADER, rows(TRANSFORMER.name, costs)))

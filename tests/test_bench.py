@@ -1,0 +1,75 @@
+"""The benchmark's arithmetic, and that it compares like with like. No timing is asserted."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import loops, workloads
+from benchmarks.figures import Spread, Target, interleaved, paired, table
+from benchmarks.importing import HEAVY, import_once
+from benchmarks.resuming import resumed
+from benchmarks.setting import Setting
+from benchmarks.stopwatch import timed
+from nbtrain.testing import same_weights
+
+
+def test_ratios_are_taken_round_by_round():
+    assert paired([1, 40, 9, 4, 50], [1, 20, 3, 1, 10]) == Spread(3, 2, 4)
+    assert paired([2, 10, 3], [1, 5, 30]).median == 2  # the ratio of the medians is 0.6
+    assert f"{Spread.of([0.5]):.1f}" == "0.5 (0.5 to 0.5)"
+    with pytest.raises(ValueError, match="shorter"):
+        paired([1, 2], [1])
+
+
+def test_rounds_alternate():
+    ticks = iter(range(6))
+    assert interleaved({"a": ticks.__next__, "b": ticks.__next__}, 3) == {"a": [0, 3, 4], "b": [1, 2, 5]}
+
+
+def test_a_miss_is_not_rounded_away():
+    verdicts = [Target.at_most("x", 1.02, Spread(median, 1.0, 1.1)).verdict for median in (1.02, 1.0201)]
+    assert verdicts == ["met", "**missed**"]
+    assert table(["a", "b"], [["1", "2"]]) == "| a | b |\n| --- | --- |\n| 1 | 2 |"
+
+
+@pytest.mark.parametrize("steps", [10, 47, 200])
+@pytest.mark.parametrize("trials", [0, 3, 30])
+def test_the_fixed_cost_is_told_from_the_steps(steps, trials):
+    optimizer, clock = torch.optim.SGD([torch.ones(1, requires_grad=True)]), [0.0]
+
+    def train():
+        for seconds in [100] * trials + [50] + [2] * (steps - 1):  # a preflight, then a slow first step
+            clock[0] += seconds
+            optimizer.step()
+        clock[0] += 7
+
+    cost = timed(train, steps, lambda: clock[0])
+    assert (cost.step, cost.fixed, cost.total) == (2, 100 * trials + 48 + 7, clock[0])
+    with pytest.raises(RuntimeError, match="steps, not 1000"):
+        timed(train, 1000, lambda: clock[0])
+
+
+@pytest.mark.parametrize("workload", [workloads.MLP_64, workloads.CNN, workloads.TRANSFORMER], ids=lambda w: w.name)
+def test_the_loops_do_the_same_work(workload):
+    small = replace(workload, batches=3, batch_size=8)
+
+    def trained(loop, data, **options):
+        model = small.model()
+        loop(model, data, 2, "cpu", **options)
+        return model
+
+    ready = small.ready_made("cpu")
+    assert same_weights(trained(loops.plain, ready), trained(loops.like_for_like, ready))
+    assert same_weights(trained(loops.plain, small.loader(), fused=True), trained(loops.default, small.loader()))
+    assert not same_weights(trained(loops.plain, ready), small.model())
+
+
+def test_no_skipped_sample_is_loaded():
+    assert resumed(Setting(), batches=12, done=10, workers=0)[1] == 0
+
+
+def test_importing_the_trainer_brings_nothing_heavy():
+    _, modules = import_once()
+    unwanted = {*HEAVY, "IPython", "PIL", "pandas", "torch._dynamo", "torch.distributed.fsdp"}
+    assert "nbtrain.trainer" in modules and not unwanted & {*modules}
