@@ -2,7 +2,6 @@
 
 import ast
 import json
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +18,8 @@ def kernel(setting: Setting) -> Iterator[Callable[..., Any]]:
 
     def call(function: Callable[..., Any], *arguments: Any) -> Any:
         code = (
-            f"import json; from benchmarks.setting import Setting; from {function.__module__} import {function.__name__}\n"
+            "import json\nfrom benchmarks.setting import Setting\n"
+            f"from {function.__module__} import {function.__name__}\n"
             f"{setting!r}.apply(); answer = json.dumps({function.__name__}({setting!r}, *{arguments!r}))"
         )
         asked = {"answer": "answer"}

@@ -32,7 +32,7 @@ class Counting(Dataset[tuple[torch.Tensor, int]]):
 
 
 def resumed(setting: Setting, batches: int, done: int, workers: int) -> tuple[float, int]:
-    """Pause after `done` steps, and take one more in a new trainer: its seconds, and how many used samples it loaded."""
+    """Pause after `done` steps, and take one more in a new trainer: its seconds, and the used samples it loaded."""
     data, used, times = Counting(batches * BATCH_SIZE), [], []
 
     def pause(state: State) -> None:

@@ -19,7 +19,7 @@ class Cost:
 
     @classmethod
     def of(cls, total: float, steps: int, stamps: Sequence[float], lap: int) -> "Cost":
-        """From `stamps`, which are `lap` steps apart. Only the last count: before them lie the set-up and any trial steps."""
+        """From `stamps`, `lap` steps apart. Only the last count: before them lie the set-up and any trial steps."""
         step = (stamps[-1] - stamps[1 - LAPS]) / ((LAPS - 2) * lap)
         return cls(total, step, total - steps * step)
 
