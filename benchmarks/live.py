@@ -1,53 +1,56 @@
 """The live view on, against off, in a real kernel."""
 
-from dataclasses import asdict
+from dataclasses import astuple
 from functools import partial
 
 import torch.nn.functional as F
 
 from benchmarks.figures import Section, Spread, Target, interleaved, paired, table
 from benchmarks.kernel import kernel
+from benchmarks.loops import yardstick
 from benchmarks.setting import Setting
-from benchmarks.stopwatch import timed
+from benchmarks.stopwatch import Cost, timed
 from benchmarks.workloads import MLP_64
 from nbtrain import Trainer, accuracy
 
 
-def fit(setting: Setting, progress: str | bool, epochs: int) -> dict[str, float]:
-    """The cost of a fit that is validated at each epoch."""
-    options = {"metrics": {"acc": accuracy}, "device": setting.device, "progress": progress}
-    trainer = Trainer(MLP_64.model(), F.cross_entropy, **options)  # type: ignore[arg-type]
+def fit(setting: Setting, progress: str | bool, epochs: int) -> tuple[float, ...]:
+    """The `Cost` of a fit that is validated at each epoch."""
+    model, metrics = MLP_64.model(), {"acc": accuracy}
+    trainer = Trainer(model, F.cross_entropy, metrics=metrics, device=setting.device, progress=progress)
     train = partial(trainer.fit, MLP_64.loader(), MLP_64.ready_made("cpu")[:20], epochs=epochs)
-    return asdict(timed(train, epochs * MLP_64.batches, setting.now))
+    plain = yardstick(MLP_64.model(), MLP_64.loader(), setting.device)
+    # Short turns: the view takes its share of all the time that passes, theirs too.
+    return astuple(timed(train, epochs * MLP_64.batches, plain, setting.now, share=0.05))
 
 
 def live(setting: Setting) -> Section:
     """The live view on against off, in a Jupyter kernel"""
-    epochs = 10 if setting.quick else 60
+    epochs = 20 if setting.quick else 120
     with kernel(setting) as call:
-        call(fit, False, 10)  # what torch imports at its first step is not the view's cost
-        first = call(fit, "widget", 10)["total"] - call(fit, "widget", 10)["total"]
-        views = {name: partial(call, fit, name, epochs) for name in ("widget", "html")}
-        costs = interleaved(
-            {"widget": views["widget"], "off": partial(call, fit, False, epochs), **views}, setting.repeats(5)
-        )
-    total, step, fixed = ({name: [cost[key] for cost in own] for name, own in costs.items()} for key in KEYS)
+
+        def cost(progress: str | bool, epochs: int = epochs) -> Cost:
+            return Cost(*call(fit, progress, epochs))
+
+        cost(False, 1)  # what torch imports at its first step is not the view's cost
+        first = cost("auto", 1).total - cost("auto", 1).total
+        costs = interleaved({"off": partial(cost, False), "on": partial(cost, "auto")}, setting.repeats(5))
+    step = paired(*([each.ratio for each in costs[name]] for name in ("on", "off")))
+    whole = paired(*([each.total / each.plain for each in costs[name]] for name in ("on", "off")))
     rows = [
         [
             name,
-            f"{Spread.of(total[name]).median:.1f}",
-            *("1" if name == "off" else f"{paired(each[name], each['off']):.2f}" for each in (step, total)),
-            f"{round(1e3 * Spread.of(fixed[name]).median):,}",
+            f"{Spread.of(each.total for each in own).median:.1f}",
+            f"{Spread.of(1e6 * each.step for each in own).median:,.0f}",
+            f"{round(Spread.of(1e3 * each.fixed for each in own).median):,}",
         ]
-        for name in ("off", *views)
+        for name, own in costs.items()
     ]
-    header = ("View", "Seconds a fit", "A step, against off", "The whole fit, against off", "Fixed cost, ms")
-    text = f"{table(header, rows)}\n\nA kernel's first view takes {first:.1f} s more, to import what it draws with."
+    text = table(("View", "Seconds a fit", "µs a step", "Fixed cost, ms"), rows)
+    text += f"\n\nA kernel's first view takes {first:.1f} s more, to import matplotlib and ipywidgets."
+    what = "Live view on, against off"
     targets = [
-        Target.at_most(f"Live view on, against off: {what}", 1.05, paired(each["widget"], each["off"]))
-        for what, each in {"per step": step, f"a whole fit of {epochs * MLP_64.batches:,} steps": total}.items()
+        Target.at_most(f"{what}: per step", 1.05, step),
+        Target.at_most(f"{what}: a whole fit of {epochs * MLP_64.batches:,} steps, not a kernel's first", 1.05, whole),
     ]
     return Section("The live view", text, targets)
-
-
-KEYS = ("total", "step", "fixed")

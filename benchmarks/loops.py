@@ -1,6 +1,8 @@
 """The hand-written loops, and nbtrain. Each takes a model, its batches, a number of epochs and a device."""
 
-from collections.abc import Callable
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ def adamw(model: nn.Module, fused: bool = False) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), 1e-3, fused=fused or None)
 
 
-def plain(model: nn.Module, data: Any, epochs: int, device: str, fused: bool = False) -> None:
+def _usual(model: nn.Module, data: Any, epochs: int, device: str, fused: bool) -> Iterator[None]:
     """The usual loop. It reads no loss, keeps no history and guards nothing."""
     optimizer = adamw(model.to(device), fused)
     for _ in range(epochs):
@@ -25,6 +27,16 @@ def plain(model: nn.Module, data: Any, epochs: int, device: str, fused: bool = F
             F.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
             optimizer.step()
             optimizer.zero_grad()
+            yield
+
+
+def plain(model: nn.Module, data: Any, epochs: int, device: str, fused: bool = False) -> None:
+    deque(_usual(model, data, epochs, device, fused), maxlen=0)
+
+
+def yardstick(model: nn.Module, data: Any, device: str) -> Iterator[None]:
+    """`plain` without an end, a step at a time."""
+    return _usual(model, data, sys.maxsize, device, fused=False)
 
 
 def default(model: nn.Module, data: Any, epochs: int, device: str, **options: Any) -> None:
@@ -32,6 +44,6 @@ def default(model: nn.Module, data: Any, epochs: int, device: str, **options: An
     Trainer(model, F.cross_entropy, device=device, **options).fit(data, epochs=epochs)
 
 
-def like_for_like(model: nn.Module, data: Any, epochs: int, device: str, fused: bool = False) -> None:
+def like_for_like(model: nn.Module, data: Any, epochs: int, device: str) -> None:
     """The optimizer of `plain`, so that what is left is the cost of the guard, the history and the rest."""
-    default(model, data, epochs, device, optimizer=adamw(model.to(device), fused))
+    default(model, data, epochs, device, optimizer=adamw(model.to(device)))

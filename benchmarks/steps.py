@@ -5,6 +5,7 @@ import inspect
 import io
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -23,26 +24,27 @@ Costs = dict[str, list[Cost]]
 
 
 def race(setting: Setting, workload: Workload, data: Any, entrants: Mapping[str, loops.Loop], rounds: int) -> Costs:
-    """Each entrant's costs, after a round that pays for imports, caches and compiling."""
+    """Each entrant's costs, after a few steps that pay for imports, caches and compiling."""
 
     def run(loop: loops.Loop) -> Cost:
         train = partial(loop, workload.model(), data, EPOCHS, setting.device)
-        with contextlib.redirect_stdout(io.StringIO()):
-            return timed(train, EPOCHS * workload.batches, setting.now)
+        plain = loops.yardstick(workload.model(), data, setting.device)
+        return timed(train, EPOCHS * workload.batches, plain, setting.now)
 
-    runs = {name: partial(run, loop) for name, loop in entrants.items()}
-    interleaved(runs, 1)
-    return interleaved(runs, setting.repeats(rounds))
+    with contextlib.redirect_stdout(io.StringIO()):
+        for loop in entrants.values():
+            loop(workload.model(), list(islice(data, 3)), 1, setting.device)
+        return interleaved({name: partial(run, loop) for name, loop in entrants.items()}, setting.repeats(rounds))
 
 
-def ratio(costs: Costs, name: str = OURS, against: str = PLAIN) -> Spread:
-    return paired([cost.step for cost in costs[name]], [cost.step for cost in costs[against]])
+def ratios(costs: Costs, name: str = OURS) -> list[float]:
+    return [cost.ratio for cost in costs[name]]
 
 
 def rows(title: str, costs: Costs) -> Iterator[list[str]]:
     for name, own in costs.items():
         step, fixed = Spread.of(cost.step for cost in own), Spread.of(cost.fixed for cost in own)
-        against = "1" if name == PLAIN else f"{ratio(costs, name):.2f}"
+        against = f"{Spread.of(ratios(costs, name)):.2f}"
         yield [title * (name == PLAIN), name, f"{1e6 * step.median:,.0f}", against, f"{round(1e3 * fixed.median):,}"]
 
 
@@ -52,12 +54,12 @@ def defaults(setting: Setting) -> Section:
 
     entrants = {PLAIN: loops.plain, OURS: loops.default, **RIVALS}
     fused = {f"{name}, fused AdamW": partial(loop, fused=True) for name, loop in entrants.items() if name != OURS}
-    found = {MLP_64: race(setting, MLP_64, MLP_64.loader(), entrants | fused, 11)}
-    found |= {each: race(setting, each, each.loader(), entrants, 5) for each in (MLP_512, CNN, TRANSFORMER)}
-    what = "Width-64 MLP, default Trainer, per step, against"
+    found = {MLP_64: race(setting, MLP_64, MLP_64.loader(), entrants | fused, 7)}
+    found |= {each: race(setting, each, each.loader(), entrants, 3) for each in (MLP_512, CNN, TRANSFORMER)}
+    what, ours = "Width-64 MLP, default Trainer, per step, against", ratios(found[MLP_64])
     targets = [
-        Target.at_most(f"{what} the usual loop", 0.65, ratio(found[MLP_64])),
-        Target.at_most(f"{what} Lightning", 1 / 3, ratio(found[MLP_64], against="Lightning")),
+        Target.at_most(f"{what} the usual loop", 0.65, Spread.of(ours)),
+        Target.at_most(f"{what} Lightning", 1 / 3, paired(ours, ratios(found[MLP_64], "Lightning"))),
     ]
     text = table(HEADER, [row for each, costs in found.items() for row in rows(each.name, costs)])
     return Section("With the defaults", text, targets)
@@ -67,9 +69,9 @@ def like(setting: Setting) -> Section:
     """The same optimizer and ready-made batches: what the safeguards cost"""
     entrants, lines, targets = {PLAIN: loops.plain, OURS: loops.like_for_like}, [], []
     for workload, limit in {MLP_64: None, MLP_256: 1.10, CNN: 1.02, TRANSFORMER: 1.02}.items():
-        costs = race(setting, workload, workload.ready_made(setting.device), entrants, 15)
+        costs = race(setting, workload, workload.ready_made(setting.device), entrants, 7)
         lines += rows(workload.name, costs)
-        targets += [Target.at_most(f"Like for like: {workload.name}", limit, ratio(costs))] if limit else []
+        targets += [Target.at_most(f"Like for like: {workload.name}", limit, Spread.of(ratios(costs)))] if limit else []
     return Section("Like for like", table(HEADER, lines), targets)
 
 
@@ -82,5 +84,5 @@ def compiled(setting: Setting) -> Section:
     entrants: dict[str, loops.Loop] = {PLAIN: loops.plain, f"{PLAIN}, compiled": _plain_compiled, OURS: loops.default}
     if "compile" in inspect.signature(Trainer).parameters:
         entrants[f"{OURS}, compile=True"] = partial(loops.default, compile=True)
-    costs = race(setting, TRANSFORMER, TRANSFORMER.loader(), entrants, 5)
-    return Section("Compiled", table(HEADER, rows(TRANSFORMER.name, costs)))
+    costs = race(setting, MLP_512, MLP_512.loader(), entrants, 5)
+    return Section("Compiled", table(HEADER, rows(MLP_512.name, costs)))

@@ -74,7 +74,12 @@ def _column(column: Any, name: str) -> torch.Tensor | list[Any]:
 class Batches:
     "Batches of the rows of `columns`: a tuple for several, a dict for a dict, and the rows themselves for one."
 
-    def __init__(self, *columns: Any, batch_size: int | None, shuffle: bool = False) -> None:
+    def __init__(
+        self,
+        *columns: Any,  # tensors, arrays, lists or DataFrames with a row for each sample, or one dict of them
+        batch_size: int | None,  # `None` for one batch of everything
+        shuffle: bool = False,  # whether each epoch has a new order
+    ) -> None:
         self._keys = list(columns[0]) if len(columns) == 1 and isinstance(columns[0], Mapping) else None
         named = columns[0] if self._keys is not None else dict(enumerate(columns))
         self.columns = [_column(column, f"column {name!r}") for name, column in named.items()]

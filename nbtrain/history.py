@@ -74,6 +74,7 @@ class History(Mapping[str, Series]):
         return self._series[key]
 
     def get(self, key: str, default: Any = None) -> Any:
+        "The series under `key`, or else `default`."
         return self._series.get(key, default)
 
     def __contains__(self, key: object) -> bool:
@@ -89,7 +90,7 @@ class History(Mapping[str, Series]):
         return f"History({', '.join(f'{key!r}: {len(series)} values' for key, series in self.items())})"
 
     def point(self, index: int) -> dict[str, float]:
-        "Each key's last value since the point before; keys with one value a step are left out."
+        "Row `index`: each key's last value since the point before. Keys with one value a step are left out."
         steps = self["step"].steps
         index = range(len(steps))[index]
         row = {"epoch": int(self["epoch"][index]), "step": steps[index]}
@@ -105,16 +106,23 @@ class History(Mapping[str, Series]):
         return [self.point(index) for index in range(len(self.get("step", ())))]
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            key: {"steps": torch.from_numpy(np.array(series.steps)), "values": torch.from_numpy(np.array(series))}
-            for key, series in self.items()
-        }
+        return {key: _packed(series) for key, series in self.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._series = {key: Series() for key in state}
         for key, series in self.items():
-            series.steps.frombytes(state[key]["steps"].numpy().tobytes())
-            series.values.frombytes(state[key]["values"].numpy().tobytes())
+            saved, values = state[key], state[key]["values"].numpy()
+            steps = saved["steps"].numpy() if "steps" in saved else saved["first"] + np.arange(len(values), dtype="q")
+            series.steps.frombytes(steps.tobytes())
+            series.values.frombytes(values.tobytes())
+
+
+def _packed(series: Series) -> dict[str, Any]:
+    # Every checkpoint copies the whole history, and half of that would only count the steps one by one.
+    steps, values = np.array(series.steps), torch.from_numpy(np.array(series))
+    if len(steps) and steps[-1] - steps[0] == len(steps) - 1 and (steps[1:] > steps[:-1]).all():
+        return {"first": int(steps[0]), "values": values}
+    return {"steps": torch.from_numpy(steps), "values": values}
 
 # %% ../nbs/history.ipynb #9e77c4d0
 def ranked(values: Sequence[float], mode: str) -> list[int]:

@@ -33,9 +33,9 @@ def test_a_miss_is_not_rounded_away():
     assert table(["a", "b"], [["1", "2"]]) == "| a | b |\n| --- | --- |\n| 1 | 2 |"
 
 
-@pytest.mark.parametrize("steps", [10, 47, 200])
-@pytest.mark.parametrize("trials", [0, 3, 30])
-def test_the_fixed_cost_is_told_from_the_steps(steps, trials):
+@pytest.mark.parametrize("steps", [20, 47, 200])
+@pytest.mark.parametrize(("trials", "share"), [(0, 1), (3, 0.3), (30, 1)])
+def test_the_fixed_cost_is_told_from_the_steps(steps, trials, share):
     optimizer, clock = torch.optim.SGD([torch.ones(1, requires_grad=True)]), [0.0]
 
     def train():
@@ -44,10 +44,16 @@ def test_the_fixed_cost_is_told_from_the_steps(steps, trials):
             optimizer.step()
         clock[0] += 7
 
-    cost = timed(train, steps, lambda: clock[0])
-    assert (cost.step, cost.fixed, cost.total) == (2, 100 * trials + 48 + 7, clock[0])
+    def plain():
+        while True:
+            clock[0] += 8
+            yield optimizer.step()
+
+    cost = timed(train, steps, plain(), lambda: clock[0], share)
+    assert (cost.step, cost.ratio, cost.fixed) == (2, 0.25, 100 * trials + 48 + 7)
+    assert cost.total == cost.fixed + 2 * steps
     with pytest.raises(RuntimeError, match="steps, not 1000"):
-        timed(train, 1000, lambda: clock[0])
+        timed(train, 1000, plain(), lambda: clock[0])
 
 
 @pytest.mark.parametrize("workload", [workloads.MLP_64, workloads.CNN, workloads.TRANSFORMER], ids=lambda w: w.name)

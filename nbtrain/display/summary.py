@@ -59,7 +59,7 @@ def event_lines(events: Sequence[Mapping[str, Any]]) -> list[str]:
     for event in events:
         kinds.setdefault(event["kind"], []).append(event)
     return [
-        f"{kind}{f' × {len(all_of)}, last' if all_of[1:] else ''} at step {all_of[-1]['step']}: "
+        f"{kind}{f' x {len(all_of)}, last' if all_of[1:] else ''} at step {all_of[-1]['step']}: "
         + all_of[-1]["message"].partition("\n")[0]
         for kind, all_of in kinds.items()
     ]

@@ -16,16 +16,22 @@ from .summary import ending, event_lines, point_line
 from ..state import State
 
 # %% auto #0
-__all__ = ['Lines', 'opening', 'Bar']
+__all__ = ['printable', 'Lines', 'opening', 'Bar']
 
 # %% ../../nbs/display/text.ipynb #75c1fcbd
+def printable(text: str) -> str:
+    "`text`, with escapes for what the console cannot show."
+    encoding = getattr(sys.stdout, "encoding", None) or "utf8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 class Lines(Callback):
     "Prints a line for each point of the history."
 
     order = math.inf  # after saving, so that it shows how the fit really ended
 
     def _say(self, line: str) -> None:
-        print(line, flush=True)
+        print(printable(line), flush=True)
 
     def on_train_begin(self, state: State) -> None:
         self._points, self._events = len(state.history.get("step", ())), len(state.events)
@@ -77,7 +83,7 @@ class Bar(Lines):
     def _say(self, line: str) -> None:
         from tqdm import tqdm
 
-        tqdm.write(line, file=sys.stdout)
+        tqdm.write(printable(line), file=sys.stdout)
 
     def _done(self, state: State) -> int:
         return int(state.elapsed) if state.loop.budget.unit == "minutes" else state.step - state.first_step
