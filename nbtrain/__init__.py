@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Batches', 'Best', 'Callback', 'CheckpointError', 'Checkpoints', 'ConfigError', 'DatasetError', 'DebugCallback',
            'EarlyStopping', 'EventError', 'Every', 'Highest', 'Hook', 'Last', 'Lowest', 'NonFiniteError', 'Phase',
-           'Preflight', 'PreflightError', 'Run', 'State', 'StepError', 'Trainer', 'TrainingError', 'accuracy',
-           'check_inf', 'check_nan', 'check_tensor', 'compare', 'cosine', 'load_checkpoint', 'load_run', 'one_cycle']
+           'Preflight', 'PreflightError', 'Run', 'State', 'StepError', 'Trainer', 'TrainingError', 'WorkerError',
+           'accuracy', 'check_inf', 'check_nan', 'check_tensor', 'compare', 'cosine', 'load_checkpoint', 'load_run',
+           'one_cycle']
 
 # %% ../nbs/package.ipynb #2dddd279
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ from nbtrain.errors import (
     PreflightError,
     StepError,
     TrainingError,
+    WorkerError,
 )
 from .metrics import accuracy
 from .preflight import Preflight
@@ -65,6 +67,7 @@ _all_ = [
     StepError,
     Trainer,
     TrainingError,
+    WorkerError,
     accuracy,
     check_inf,
     check_nan,

@@ -8,7 +8,6 @@ from __future__ import annotations
 import inspect
 import itertools
 import uuid
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,7 +27,7 @@ from .checkpoint.retention import Best
 from .conditions import Condition, Every
 from .display import make_display
 from .display.journal import journal
-from .errors import ConfigError
+from .errors import ConfigError, warn
 from .feed import make_feed
 from .feed.base import Feed
 from .feed.streams import ONE_SHOT, OneShotFeed
@@ -83,7 +82,7 @@ class Job:
         if self.valid_every is not None and not isinstance(self.valid_every, Condition):
             raise ConfigError(f"valid_every= takes a condition, such as Every(steps=500), not {self.valid_every!r}.")
         if self.valid_every is not None and self.valid is None:
-            warnings.warn("valid_every has no effect: this fit has no validation data.", stacklevel=5)
+            warn("valid_every has no effect: this fit has no validation data.")
         by_epochs = self.budget.unit == "epochs"
         each_epoch = (self.feed, self.valid if self.valid_every is None else None)
         if by_epochs and self.budget.amount > 1 and any(isinstance(feed, OneShotFeed) for feed in each_epoch):

@@ -31,10 +31,10 @@ class Callback:
         "An epoch starts."
 
     def on_batch_begin(self, state: State, batch: Any) -> Any:
-        "A training or validation batch is on the device. May return another."
+        "A training or validation `batch` is on the device. May return another."
 
     def after_outputs(self, state: State, outputs: Any) -> Any:
-        "The model has run. May return other outputs; where a step computed the loss, only the metrics see them."
+        "The model gave `outputs`. May return others; where a step computed the loss, only the metrics see them."
 
     def after_losses(self, state: State, losses: dict[str, Any]) -> Mapping[str, Any] | None:
         "The loss is known; `losses['loss']` is what is minimised. May return other losses."
@@ -43,7 +43,7 @@ class Callback:
         "Each training batch. `False` skips its backward pass."
 
     def on_nonfinite(self, state: State, error: NonFiniteError) -> bool | None:
-        "The guard has dropped this step. `True` says that it is dealt with, so the fit goes on."
+        "The guard has dropped this step for `error`. `True` says that it is dealt with, so the fit goes on."
 
     def after_backward(self, state: State) -> bool | None:
         "Once a step: gradients are complete, unscaled and finite, and not yet clipped. `False` drops the update."
@@ -74,7 +74,7 @@ HOOKS = tuple(name for name in vars(Callback) if name.startswith(("on_", "after_
 
 # %% ../nbs/callback.ipynb #6ca46b1c
 class CallbackGroup:
-    "Several callbacks that are passed as one."
+    "Several `callbacks` that are passed as one."
 
     def __init__(self, *callbacks: Any) -> None:
         self.callbacks = callbacks

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import sys
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -16,13 +18,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .world import current
+
 if TYPE_CHECKING:
     from nbtrain.run import Run
 
 # %% auto #0
 __all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'counted', 'ConfigError', 'PreflightError', 'DatasetError',
-           'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError', 'CheckpointError', 'listed',
-           'step_error', 'suggest', 'choose', 'positive', 'require', 'release']
+           'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError', 'CheckpointError',
+           'RankFailure', 'WorkerError', 'listed', 'step_error', 'warn', 'suggest', 'choose', 'positive', 'require',
+           'release']
 
 # %% ../nbs/errors.ipynb #3a7b93ab
 _STICKY_FAULTS = (
@@ -64,6 +69,7 @@ class TrainingError(Exception):
         self.message = message
         self.epoch: int | None = None
         self.step: int | None = None  # steps done when it happened
+        self.rank: int | None = None  # where it happened, if there are several processes
         self.run: Run | None = None  # the record of the fit so far
         self.later: list[BaseException] = []  # what else went wrong while the fit wound down
 
@@ -74,8 +80,10 @@ class TrainingError(Exception):
 
     def __str__(self) -> str:
         lines = [self.message]
-        if self.epoch:
-            lines.append(f"This was in epoch {self.epoch}, with {counted(self.step or 0, 'step')} done.")
+        places = [f"on rank {self.rank}"] * (self.rank is not None)
+        places += [f"in epoch {self.epoch}, with {counted(self.step or 0, 'step')} done"] * bool(self.epoch)
+        if places:
+            lines.append(f"This was {', '.join(places)}.")
         if self.is_device_poisoned:
             lines.append(
                 "After this fault every CUDA call fails: restart the kernel (or the process). "
@@ -164,6 +172,51 @@ class CheckpointError(TrainingError):
         super().__init__(message)
         self.path = None if path is None else Path(path)
 
+# %% ../nbs/errors.ipynb #4a9fe8fb
+@dataclass
+class RankFailure:
+    "What became of one rank."
+
+    rank: int
+    message: str
+    traceback: str = ""  # where it raised, or where it was stuck
+    error: BaseException | None = None  # what it raised, if that could be sent
+    is_device_poisoned: bool = False
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank}: {self.message}"
+
+
+class WorkerError(TrainingError):
+    "Ranks raised, died or hung. `failures` has those at fault, and `bystanders` those that only lost them."
+
+    def __init__(
+        self, message: str = "", failures: Iterable[RankFailure] = (), bystanders: Iterable[RankFailure] = ()
+    ) -> None:
+        self.failures, self.bystanders = list(failures), list(bystanders)
+        alike: dict[str, list[int]] = {}
+        for failure in self.failures:
+            alike.setdefault(failure.message, []).append(failure.rank)
+        lines = [f"{_ranks(ranks).capitalize()}: {said}" for said, ranks in alike.items()]
+        if self.bystanders:
+            lines.append(f"That stopped {_ranks([each.rank for each in self.bystanders])} too.")
+        super().__init__(message or "\n".join(lines))
+        self.__cause__ = self.failures[0].error if self.failures else None
+
+    @property
+    def is_device_poisoned(self) -> bool:
+        "Whether a failed rank's GPU was left unusable for its process."
+        return any(failure.is_device_poisoned for failure in self.failures)
+
+    def __str__(self) -> str:
+        firsts = {failure.traceback: failure for failure in reversed(self.failures) if failure.traceback}
+        stacks = [f"Rank {each.rank} was at:\n{each.traceback.rstrip()}" for each in reversed(firsts.values())]
+        return "\n\n".join([super().__str__(), *stacks])
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+
 # %% ../nbs/errors.ipynb #825da120
 def listed(items: Sequence[Any], most: int = 8) -> str:
     "The first few of `items`, and how many more there are."
@@ -185,6 +238,15 @@ def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> Tra
         error = StepError(message, samples)
     error.__cause__ = cause
     return error
+
+# %% ../nbs/errors.ipynb #81d9eb89
+def warn(message: str, category: type[Warning] = UserWarning, is_local: bool = False) -> None:
+    "Give a warning that points at the user's line."
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("nbtrain", "torch", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    if is_local or not current().rank:
+        warnings.warn(message, category, stacklevel=level)
 
 # %% ../nbs/errors.ipynb #e747f631
 def suggest(name: object, choices: Iterable[str]) -> str:

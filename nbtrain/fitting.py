@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import signal
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -22,7 +21,7 @@ from .checkpoint.record import stored_status
 from .checkpoint.shelf import Shelf
 from .copies import clone
 from .display import make_display
-from .errors import CheckpointError, ConfigError, EventError, TrainingError
+from .errors import CheckpointError, ConfigError, EventError, TrainingError, warn
 from .learner import Learner
 from .loop import Loop
 from .optimizers import set_rate
@@ -61,7 +60,7 @@ def load_callbacks(hooks: Dispatcher, checkpoint: Mapping[str, Any]) -> None:
                 {name: clone(checkpoint["callbacks"][name])} if name in checkpoint["callbacks"] else {}
             )
         except EventError as error:
-            warnings.warn(f"A callback keeps the state that it has: {error.message}", stacklevel=1)
+            warn(f"A callback keeps the state that it has: {error.message}")
 
 
 def _stored_report(state: State) -> Any:
@@ -137,9 +136,7 @@ class Fitter:
                 for number in reversed(stored_fits(folder)) if self.overwrites else [job.number]:
                     clear(fit_folder(folder, number))
             if folder and job.feed.caveat and not has_ended:
-                warnings.warn(
-                    f"Resuming this fit may not be exact, because of its data: {job.feed.caveat}.", stacklevel=3
-                )
+                warn(f"Resuming this fit may not be exact, because of its data: {job.feed.caveat}.")
             self.overwrites = False
             confirmed.append(True)
         if checkpoint is not None and has_ended:

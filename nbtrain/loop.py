@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +17,7 @@ from .callback import Dispatcher
 from .conditions import Condition
 from .copies import clone
 from .devices import peak_memory_mb
-from .errors import ConfigError, EventError, TrainingError, headline, is_poisoned, release, step_error
+from .errors import ConfigError, EventError, TrainingError, headline, is_poisoned, release, step_error, warn
 from .feed.base import Feed
 from .feed.identity import fingerprint
 from .modes import modes_of, set_modes, start_training
@@ -150,7 +149,7 @@ class Loop:
             state.history.add(key, state.step, value)
             if key.startswith("valid/") and key.endswith("/loss") and not math.isfinite(value):
                 state.note("nonfinite", f"{key} is {value}, so this validation cannot count as the best")
-                warnings.warn(f"At step {state.step}, {state.events[-1]['message']}.", stacklevel=1)
+                warn(f"At step {state.step}, {state.events[-1]['message']}.")
         self.tally.reset()
         self.recorded, state.settled, self._since = state.step, True, (state.elapsed, state.samples_seen)
 

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from .checkpoint.retention import Entry, Last
 from .checkpoint.shelf import Ledger
 from .checkpoint.store import Checkpoint, failure, newest_sound, seal_of, step_files
 from .copies import clone
-from .errors import CheckpointError, ConfigError, listed
+from .errors import CheckpointError, ConfigError, listed, warn
 from .feed.identity import differences
 from .loop import Loop
 from .schedules import settings_of
@@ -101,9 +100,7 @@ def warn_if_outdated(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
     "Say if the ended fit of `checkpoint` was not trained by quite this program."
     if reasons := _edits(loop, checkpoint):
         advice = "To train it anew, use overwrite=True."
-        warnings.warn(
-            f"{loop.state.name} is the stored result, but since then {'; '.join(reasons)}. {advice}", stacklevel=1
-        )
+        warn(f"{loop.state.name} is the stored result, but since then {'; '.join(reasons)}. {advice}")
 
 
 def warn_if_inexact(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
@@ -114,14 +111,14 @@ def warn_if_inexact(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
     if not checkpoint["fit"]["settled"]:
         reasons.append("it was cut off in the middle of a step")
     if reasons:
-        warnings.warn(f"This fit resumes, but may not be bit-exact: {'; '.join(reasons)}.", stacklevel=1)
+        warn(f"This fit resumes, but may not be bit-exact: {'; '.join(reasons)}.")
 
 # %% ../nbs/resuming.ipynb #7ad53b85
 def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     "`checkpoint`, for the larger budget of `loop`."
     fit = {**checkpoint["fit"], "total_steps": loop.state.total_steps, "stop": None, "status": "running"}
     if any(event["kind"] == "restore" and event["step"] == checkpoint["step"] for event in fit["events"]):
-        warnings.warn("The fit goes on from the best weights, restored at its end, not from its last.", stacklevel=1)
+        warn("The fit goes on from the best weights, restored at its end, not from its last.")
     schedulers, optimizers = dict(checkpoint["scheduler"]), dict(checkpoint["optimizers"])
     for name, schedule in loop.schedules.items():
         key = f"{loop.state.learner.updaters[name].prefix}scheduler"
@@ -133,10 +130,9 @@ def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
             schedule.step()
         groups = [{**old, **new} for old, new in zip(stored, settings_of(schedule.optimizer))]
         if any(old["lr"] != new["lr"] for old, new in zip(stored, groups)):
-            warnings.warn(
+            warn(
                 f"The schedule now spans {loop.budget}, so the rate moves from {stored[0]['lr']:.3g} to "
-                f"{groups[0]['lr']:.3g}. The result will differ from a fit that had this budget from its start.",
-                stacklevel=1,
+                f"{groups[0]['lr']:.3g}. The result will differ from a fit that had this budget from its start."
             )
         schedulers[name], optimizers[name] = clone(schedule.state_dict()), {**optimizers[name], "param_groups": groups}
     return {**checkpoint, "fit": fit, "scheduler": schedulers, "optimizers": optimizers}

@@ -64,7 +64,7 @@ class Run:
         return _Text(summarise(self.name, self.status, self.reason, self.history, self.events))
 
     def to_pandas(self, per_step: bool = False) -> Any:
-        "The history as a DataFrame, with a row for each validation, or for each step."
+        "The history as a DataFrame, with a row for each validation, or with `per_step` for each step."
         pandas = require("pandas", extra="pandas")
         if not per_step:
             return pandas.DataFrame(self.history.points())

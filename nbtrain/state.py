@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,8 +88,17 @@ class State:
         "The fraction of the budget that is spent, if that is known; 1 in `evaluate` and `predict`."
         return self.loop.budget.fraction(self) if hasattr(self, "loop") else 1.0
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        "The fit's settings as plain data, as in `run.settings`."
+        return self.loop.settings if hasattr(self, "loop") else {}
+
+    def looking(self) -> AbstractContextManager[None]:
+        "A block in eval mode and without gradients, after which modes, gradients and random streams are as they were."
+        return self.learner.looking()
+
     def log(self, name: str, value: Any) -> None:
-        "Add a number to `history[name]` and `logs`."
+        "Add `value`, a number, to the history and to `logs`, under `name`."
         if hasattr(self, "loop") and name in ("step", "epoch"):
             raise ValueError(f"{name!r} is the history's own counter. Log this under another name.")
         try:
@@ -99,11 +109,11 @@ class State:
         self.history.add(name, self.step, number)
 
     def note(self, kind: str, message: str) -> None:
-        "Record something that happened, such as a skipped step, in `events`."
+        "Record in `events` that something of some `kind` happened, such as a skipped step, with a `message`."
         self.events.append({"step": self.step, "epoch": self.epoch, "kind": kind, "message": message})
 
     def stop(self, reason: str = "stopped by request") -> None:
-        "End the fit once this step is done and validated. The first reason stands."
+        "End the fit once this step is done and validated. The first `reason` stands."
         if self.reason is None:
             self.reason = str(reason)
 
@@ -116,7 +126,7 @@ class State:
         self.learner.load_weights(snapshot)
 
     def mode_of(self, key: str, mode: str | None = None) -> str:
-        "`min` or `max`: the direction in which `key` is better."
+        "`min` or `max`: the direction in which `key` is better, or `mode` if that is given."
         return direction(key, mode, self.directions)
 
     def __repr__(self) -> str:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +26,7 @@ from .checkpoint.store import load_checkpoint
 from .conditions import Condition
 from .devices import pick_device
 from .display import make_display
-from .errors import ConfigError, choose, positive
+from .errors import ConfigError, choose, positive, warn
 from .feed import make_feed
 from .feed.identity import digest
 from .fitting import Fitter, load_callbacks, tentatively
@@ -114,7 +113,7 @@ class Trainer:
         train_metrics: bool = True,  # whether the metrics report on the training data too
         monitor: str | Best = "valid/loss",  # what defines `run.best`
         callbacks: Sequence[Any] = (),  # for every fit
-        device: str | int | torch.device = "auto",
+        device: str | int | torch.device = "auto",  # "cpu", "cuda", "cuda:1", "mps", or the best that there is
         precision: str = "fp32",  # or "bf16", or "fp16" with loss scaling
         accumulate: int = 1,  # batches in a step
         clip: float | None = None,  # the largest gradient norm
@@ -187,17 +186,17 @@ class Trainer:
     def fit(
         self,
         train: Iterable[Any] | None = None,  # any iterable of batches; by default the last fit's, with its `valid`
-        valid: Iterable[Any] | None = None,
+        valid: Iterable[Any] | None = None,  # batches to validate on
         *,
-        epochs: int | None = None,  # one of these three says how much *more* to train
-        steps: int | None = None,
-        minutes: float | None = None,
+        epochs: int | None = None,  # this much *more* training; give one of these three
+        steps: int | None = None,  # optimizer updates
+        minutes: float | None = None,  # by the clock
         lr: float | Mapping[str, float] | None = None,  # the base rate from now on
         schedule: Any = None,  # a torch scheduler, or `f(optimizer, total_steps)` such as `one_cycle()`
         valid_every: Condition | None = None,  # by default `Every(epochs=1)`; a fit always ends validated
         callbacks: Sequence[Any] = (),  # for this fit alone
         start: Any = None,  # a checkpoint to `restore` first, such as `run.best`
-        name: str | None = None,
+        name: str | None = None,  # of the run; by default "fit-1" and so on
     ) -> Run:
         "Train, carrying on from where the last fit ended."
         budget, fitter = Budget.of(epochs, steps, minutes), self._fitter
@@ -247,7 +246,7 @@ class Trainer:
         return run
 
     def restore(self, checkpoint: Any) -> None:
-        "Go back to a checkpoint (or its file, or a run's last): weights, optimizer, counters and random state."
+        "Go back to `checkpoint` (or its file, or a run's last): weights, optimizer, counters and random state."
         self._fitter.require_idle()
         self._follow_model()
         self._restore(_checkpoint(checkpoint))
@@ -261,17 +260,22 @@ class Trainer:
             if describe(asked.get(key)) != describe(stored.get(key)):
                 repair = "pass lr= to fit" if key == "lr" else "set it in trainer.optimizer.param_groups after restore"
                 message = f"The checkpoint's {key}={stored.get(key)} replaces this trainer's {asked.get(key)}."
-                warnings.warn(f"{message} To use your own, {repair}.", stacklevel=3)
+                warn(f"{message} To use your own, {repair}.")
         load_callbacks(Dispatcher(self._setup.callbacks), checkpoint)
         rng.restore(checkpoint["rng"], self._learner.generators)
         self._fitter.head = head
 
     def stop(self, reason: str = "stopped by request") -> None:
-        "End the running fit, if there is one, after its current step. Safe from any thread."
+        "End the running fit, if there is one, after its current step, for `reason`. Safe from any thread."
         if (state := self._fitter.state) is not None:
             state.stop(reason)
 
-    def check(self, train: Iterable[Any], valid: Iterable[Any] | None = None, **fit_arguments: Any) -> PreflightReport:
+    def check(
+        self,
+        train: Iterable[Any],  # any iterable of batches
+        valid: Iterable[Any] | None = None,  # batches to validate on
+        **fit_arguments: Any,  # as for `fit`; the budget may be left out
+    ) -> PreflightReport:
         "The preflight's report on the fit that these arguments describe. It never raises for a finding."
         self._fitter.require_idle()
         given = inspect.signature(self.fit).bind(train, valid, **fit_arguments)
@@ -284,11 +288,11 @@ class Trainer:
 
     def lr_find(
         self,
-        train: Iterable[Any],
+        train: Iterable[Any],  # batches that can be read again
         *,
         low: float = 1e-6,  # the first rate to try
         high: float = 10.0,  # the last, unless the loss explodes sooner
-        steps: int = 100,
+        steps: int = 100,  # how many rates to try
     ) -> RateSweep:
         "Try rising rates, and suggest one. The model, the optimizer and the random streams are left as they were."
         self._fitter.require_idle()
@@ -322,7 +326,7 @@ class Trainer:
         "The model's outputs for `data`, joined on the CPU; a list with an entry a sample if they are ragged."
         feed = finite_feed(data, "The data to predict")
         if getattr(data, "shuffle", False) is True or isinstance(getattr(data, "sampler", None), RandomSampler):
-            warnings.warn("This data is shuffled, so the predictions are not in the order of its rows.", stacklevel=2)
+            warn("This data is shuffled, so the predictions are not in the order of its rows.")
         with self._learner.looking(feed):
             return gather(*self._onlooker(), feed, step)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from .record import RECORD_FILES
 from .store import failure, step_files
-from ..errors import ConfigError
+from ..errors import ConfigError, warn
 
 # %% auto #0
 __all__ = ['locked', 'is_live', 'fit_folder', 'stored_fits', 'remove', 'sweep', 'clear']
@@ -48,7 +48,7 @@ def _try_lock(descriptor: int) -> bool:
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
             return False
-        warnings.warn(f"This file system has no locks ({error}): keep two fits out of one folder.", stacklevel=1)
+        warn(f"This file system has no locks ({error}): keep two fits out of one folder.")
     return True
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -21,7 +20,7 @@ from .retention import Entry, survivors
 from .shelf import copied
 from .store import FORMAT_VERSION, Checkpoint
 from ..copies import Copier, map_tensors
-from ..errors import CheckpointError
+from ..errors import CheckpointError, warn
 
 # %% auto #0
 __all__ = ['LIMITS', 'Snapshot', 'MemoryShelf']
@@ -72,7 +71,7 @@ class Snapshot(Checkpoint):
                 torch.save(tensors, file)
         except (OSError, RuntimeError) as error:
             self._drop()
-            warnings.warn(f"The snapshot of step {self.step} fits neither in memory nor on disk: {error}", stacklevel=1)
+            warn(f"The snapshot of step {self.step} fits neither in memory nor on disk: {error}")
 
     def _drop(self) -> None:
         if self._file:

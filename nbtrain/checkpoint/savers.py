@@ -36,7 +36,7 @@ class CheckpointSaver:
             raise ConfigError(f"{path} is a folder. Name a file in it, such as {self.path / 'model.ckpt'}.")
 
     def save(self, state: Any, suffix: Any = None) -> Path:
-        "Write `state`, and give the file."
+        "Write `state`, and give the file. A `suffix` is added to its name, before the extension."
         path = self.path
         if suffix is not None:
             safe = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", str(suffix))  # a suffix is text, never a way to elsewhere
@@ -50,22 +50,24 @@ _WRAPPED = "__nbtrain_value__"
 
 
 class ModelCheckpointSaver:
-    "Saves the weights and buffers of `model`, under the key `model`."
+    "Has `saver` save the weights and buffers of `model`, under the key `model`."
 
     def __init__(self, saver: CheckpointSaver, model: nn.Module) -> None:
         self.saver, self.model, self.path = saver, model, saver.path
 
     def save(self, suffix: Any = None) -> Path:
+        "Write the file, with any `suffix` in its name, and give it."
         return self.saver.save({"model": model_state(self.model)}, suffix)
 
 
 class StateCheckpointSaver:
-    "Saves the `state_dict` of `obj` under the key `state`, and the random streams under `rng`."
+    "Has `saver` save the `state_dict` of `obj` under the key `state`, and the random streams under `rng`."
 
     def __init__(self, saver: CheckpointSaver, obj: Any) -> None:
         self.saver, self.obj, self.path = saver, obj, saver.path
 
     def save(self, suffix: Any = None) -> Path:
+        "Write the file, with any `suffix` in its name, and give it."
         return self.saver.save({"state": state_of("obj", self.obj), "rng": rng.capture()}, suffix)
 
 # %% ../../nbs/checkpoint/savers.ipynb #5054b0f4
@@ -77,7 +79,7 @@ class RollingSaver:
         self.ledger = Ledger(self.path.with_name(f".{self.path.name}.rolling.json"))
 
     def save(self, *arguments: Any, suffix: Any = None) -> Path:
-        "As `saver.save`."
+        "Call `saver.save` with these `arguments`, and drop the oldest file. The default `suffix` is the next number."
         states = int(isinstance(self.saver, CheckpointSaver))  # that one is given its state
         suffix = arguments[states] if arguments[states:] else suffix
         path = Path(self.saver.save(*arguments[:states], suffix=self._next_number() if suffix is None else suffix))

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -16,7 +15,7 @@ from typing import Any
 from .retention import Entry, survivors
 from .store import Checkpoint, committing, failure, seal_of, write
 from ..copies import Copier
-from ..errors import CheckpointError, headline
+from ..errors import CheckpointError, headline, warn
 
 # %% auto #0
 __all__ = ['Ledger', 'Shelf', 'copied']
@@ -35,7 +34,7 @@ class Ledger:
         except (FileNotFoundError, NotADirectoryError):
             return []
         except (OSError, ValueError, TypeError) as error:
-            warnings.warn(f"{self.path} is unreadable ({error}); the files in it are left alone.", stacklevel=2)
+            warn(f"{self.path} is unreadable ({error}); the files in it are left alone.")
             return []
         return [entry for entry in entries if (self.folder / Path(entry.name).name).exists()]
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import re
 import uuid
-import warnings
 import weakref
 import zipfile
 import zlib
@@ -20,7 +19,7 @@ from typing import IO, Any
 import torch
 
 from .plain import decode, encode
-from ..errors import CheckpointError, causes, headline
+from ..errors import CheckpointError, causes, headline, warn
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'failure', 'committing', 'write', 'seal_of', 'DamagedError', 'read', 'check_format', 'Checkpoint',
@@ -229,7 +228,7 @@ def newest_sound(paths: list[Path], folder: Path) -> Checkpoint:
             damaged.append(error)
             continue
         for passed_over in damaged:
-            warnings.warn(f"{passed_over.message} Using the earlier {path.name} instead.", stacklevel=3)
+            warn(f"{passed_over.message} Using the earlier {path.name} instead.")
         return checkpoint
     details = "".join(f"\n{error.message}" for error in damaged)
     raise CheckpointError(f"There is no sound checkpoint in {folder}.{details}", folder)
@@ -251,7 +250,7 @@ def load_checkpoint(
 # %% ../../nbs/checkpoint/store.ipynb #901ae85f
 def export_safetensors(
     checkpoint: Mapping[str, Any] | str | os.PathLike[str],  # a checkpoint, or where to load one from
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str],  # the file to write
 ) -> Path:
     "Write the model's weights and buffers as a safetensors file."
     from safetensors.torch import save

@@ -5,7 +5,6 @@
 # %% ../../nbs/feed/indexed.ipynb #b6eac679
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -15,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from .. import rng
-from ..errors import DatasetError, headline
+from ..errors import DatasetError, headline, warn
 from .base import Feed, Item
 from .workers import FRESH, Errand, Fetcher, as_it_is, failure_in, pack, plain_indices, unpack
 
@@ -52,10 +51,10 @@ class IndexedFeed(Feed):
         drawn = self.consumed + len(self.pending)
         again = next(islice(lists, drawn - 1, None), None) if drawn else self.latest
         if again is None or plain_indices(self._samples(again)) != plain_indices(self._samples(self.latest)):
-            warnings.warn(
+            warn(
                 "The sampler did not give the same order again, so this resumed epoch may differ from the original. "
                 "Have it draw its whole order at the start of each epoch, from torch, NumPy or Python.",
-                stacklevel=2,
+                is_local=True,
             )
         if self.is_drained:
             next(lists, None)

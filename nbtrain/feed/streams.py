@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from .. import rng
 from ..copies import clone
-from ..errors import ConfigError, DatasetError
+from ..errors import ConfigError, DatasetError, warn
 from .base import Feed, Item
 from .identity import digest
 from .workers import start_worker
@@ -50,10 +49,10 @@ class ReplayFeed(Feed):
                 pass
             rng.restore(self.before_latest)
             if digest(next(batches, None)) != self.latest:
-                warnings.warn(
+                warn(
                     "The data did not give the same batches again, so this resumed epoch differs from the original. "
                     "Give it a random generator of its own, or state_dict and load_state_dict.",
-                    stacklevel=2,
+                    is_local=True,
                 )
         return self._watched(batches)
 

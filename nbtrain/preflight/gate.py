@@ -5,14 +5,13 @@
 # %% ../../nbs/preflight/gate.ipynb #96474cd0
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from .. import rng
-from ..errors import ConfigError, release
+from ..errors import ConfigError, release, warn
 from ..feed.identity import fingerprint
 from .probe import SECONDS, Probe
 from .registry import Preflight, refusal
@@ -96,6 +95,6 @@ class Gate:
             raise refusal(report)
         for result in report.problems:
             if (result.name, result.message) not in self._said and result.name != "exact_resume":  # the fit says that
-                warnings.warn(f"Preflight: {result}", PreflightWarning, stacklevel=4)
+                warn(f"Preflight: {result}", PreflightWarning)
                 self._said.add((result.name, result.message))
         return report
