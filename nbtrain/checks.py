@@ -19,7 +19,7 @@ from .errors import ConfigError, counted
 from .tree import leaves
 
 # %% auto #0
-__all__ = ['arrays', 'count_nonfinite', 'summarize', 'check_tensor', 'check_nan', 'check_inf']
+__all__ = ['summarize', 'check_tensor', 'check_nan', 'check_inf']
 
 # %% ../nbs/checks.ipynb #bb91680e
 def arrays(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -64,15 +64,18 @@ def _pieces(values: Any) -> Iterator[torch.Tensor]:
         yield values if values.dtype in _SUMMABLE else values.to(torch.cfloat if values.is_complex() else torch.float)
 
 
+def _can_be_nonfinite(array: torch.Tensor | np.ndarray) -> bool:
+    return (
+        array.dtype.kind in "fc" if isinstance(array, np.ndarray) else array.is_floating_point() or array.is_complex()
+    )
+
+
 def count_nonfinite(array: torch.Tensor | np.ndarray) -> tuple[int, int]:
     "How many values are NaN, and how many are infinite."
-    is_numpy = isinstance(array, np.ndarray)
-    if not (
-        array.dtype.kind in "fc" if isinstance(array, np.ndarray) else array.is_floating_point() or array.is_complex()
-    ):
+    if not _can_be_nonfinite(array):
         return 0, 0
     values = _stored(array)
-    whole = [values] if not is_numpy and values.dtype in _SUMMABLE else _pieces(values)
+    whole = [values] if isinstance(values, torch.Tensor) and values.dtype in _SUMMABLE else _pieces(values)
     if torch.stack([piece.sum() for piece in whole]).isfinite().all():
         return 0, 0
     counts = [(int(piece.isnan().sum()), int((piece.isinf() & ~piece.isnan()).sum())) for piece in _pieces(values)]
@@ -119,7 +122,9 @@ def _summary(array: Any) -> str:
     return ", ".join(filter(None, parts))
 
 
-def summarize(tensor: Any) -> str:
+def summarize(
+    tensor: Any,  # a tensor, an array, or a container of them
+) -> str:
     "Shape, dtype, device, range, mean, deviation, and any NaN and infinities; for a container, of each tensor in it."
     lines = [f"{path}: " * bool(path) + _summary(array) for path, array in arrays(tensor)]
     return "; ".join(lines[:8] + [f"and {len(lines) - 8:,} more"] * (len(lines) > 8)) or type(tensor).__name__
@@ -157,21 +162,29 @@ def check_tensor(
     msg: str | None = None,  # a format string; it gets `abs_num`, `rel_num` (a fraction of all values) and `kwargs`
     name: str | None = None,  # of the logger; by default "nbtrain"
     raise_exception: bool = False,  # raise a `ValueError` instead of logging
-    **kwargs: Any,
+    **kwargs: Any,  # more fields for `msg`
 ) -> bool:
     "Whether any value is NaN or infinite."
     return _check(tensor, slice(0, 2), "non-finite value", msg, name, raise_exception, kwargs)
 
 
 def check_nan(
-    tensor: Any, msg: str | None = None, name: str | None = None, raise_exception: bool = False, **kwargs: Any
+    tensor: Any,  # a tensor, an array, or a container of them
+    msg: str | None = None,  # a format string, as for `check_tensor`
+    name: str | None = None,  # of the logger; by default "nbtrain"
+    raise_exception: bool = False,  # raise a `ValueError` instead of logging
+    **kwargs: Any,  # more fields for `msg`
 ) -> bool:
-    "Whether any value is NaN. The arguments are those of `check_tensor`."
+    "Whether any value is NaN."
     return _check(tensor, slice(0, 1), "NaN value", msg, name, raise_exception, kwargs)
 
 
 def check_inf(
-    tensor: Any, msg: str | None = None, name: str | None = None, raise_exception: bool = False, **kwargs: Any
+    tensor: Any,  # a tensor, an array, or a container of them
+    msg: str | None = None,  # a format string, as for `check_tensor`
+    name: str | None = None,  # of the logger; by default "nbtrain"
+    raise_exception: bool = False,  # raise a `ValueError` instead of logging
+    **kwargs: Any,  # more fields for `msg`
 ) -> bool:
-    "Whether any value is infinite. The arguments are those of `check_tensor`."
+    "Whether any value is infinite."
     return _check(tensor, slice(1, 2), "infinite value", msg, name, raise_exception, kwargs)

@@ -5,6 +5,8 @@
 # %% ../nbs/cli.ipynb #1f3383e2
 from __future__ import annotations
 
+import argparse
+import io
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -160,6 +162,10 @@ def export(
 _COMMANDS: dict[str, Callable[..., None]] = {each.__name__: each for each in (demo, show, compare, verify, export)}
 
 
+def _parser(name: str) -> argparse.ArgumentParser:
+    return one_line_errors(anno_parser(_COMMANDS[name], prog=f"nbtrain {name}", pos=["out"]))
+
+
 def _dispatch(words: Sequence[str]) -> None:
     if not words:
         raise ConfigError(f"give a command: {', '.join(_COMMANDS)}. See --help.")
@@ -171,8 +177,7 @@ def _dispatch(words: Sequence[str]) -> None:
     elif words[0] not in _COMMANDS:
         raise ConfigError(f"{words[0]!r} is not a command. {suggest(words[0], _COMMANDS)}")
     else:
-        command = _COMMANDS[words[0]]
-        parser = one_line_errors(anno_parser(command, prog=f"nbtrain {words[0]}", pos=["out"]))
+        command, parser = _COMMANDS[words[0]], _parser(words[0])
         given: dict[str, Any] = vars(parser.parse_intermixed_args(words[1:]))
         if any([given.pop("pdb"), given.pop("xtra")]):  # fastcore's own
             parser.error("--pdb and --xtra are not options")
@@ -181,6 +186,8 @@ def _dispatch(words: Sequence[str]) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     "The `nbtrain` command."
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may be in a script that the console lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"nbtrain: warning: {message}", file=sys.stderr)

@@ -43,7 +43,7 @@ def _setting(settings: Mapping[str, Any], path: str) -> Any:
 
 def _cell(value: Any) -> str:
     words = "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
-    return words if len(words) <= 80 else f"{words[:79]}…"
+    return words if len(words) <= 80 else f"{words[:77]}..."
 
 
 def _names(runs: Sequence[Run]) -> list[str]:

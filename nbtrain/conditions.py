@@ -15,8 +15,7 @@ from .errors import ConfigError, choose, positive
 from .state import State
 
 # %% auto #0
-__all__ = ['Condition', 'takes_an_argument', 'Every', 'Lowest', 'Highest', 'AtLeast', 'MultipleOf', 'NotFinite', 'StdDevUnder',
-           'NoImprovement']
+__all__ = ['Condition', 'Every', 'Lowest', 'Highest', 'AtLeast', 'MultipleOf', 'NotFinite', 'StdDevUnder', 'NoImprovement']
 
 # %% ../nbs/conditions.ipynb #0f657aa2
 class Condition:
@@ -40,7 +39,7 @@ class Condition:
         self.seen, self.true_at = 0, -1
 
     def holds(self, value: Any) -> bool:
-        "The verdict on one new value."
+        "The verdict on one new `value`."
         return bool(value)
 
     def __call__(self, state: Any = None) -> bool:
@@ -116,7 +115,7 @@ def _count(state: State, key: Any) -> int:
         return state.epoch if state.epoch_done else max(state.epoch - 1, 0)
     return state.step if key == "step" else len(state.history.get(key, ()))
 
-
+# %% ../nbs/conditions.ipynb #62070e89
 def takes_an_argument(function: Callable[..., Any]) -> bool:
     "Whether `function` can be given the state."
     try:
@@ -188,12 +187,10 @@ class Every(Condition):
         return f"Every({self.unit}={self.amount:g})"
 
 # %% ../nbs/conditions.ipynb #d5ad2e95
-class Lowest(Condition):
-    "True when the value is the lowest so far."
-
+class _Record(Condition):
     memory = ("record",)
     record: float | None = None
-    _sign = 1
+    _sign: int
 
     def holds(self, value: Any) -> bool:
         value = float(value)
@@ -203,7 +200,13 @@ class Lowest(Condition):
         return better
 
 
-class Highest(Lowest):
+class Lowest(_Record):
+    "True when the value is the lowest so far."
+
+    _sign = 1
+
+
+class Highest(_Record):
     "True when the value is the highest so far."
 
     _sign = -1
@@ -212,7 +215,13 @@ class Highest(Lowest):
 class AtLeast(Condition):
     "True when the value is `threshold` or more."
 
-    def __init__(self, source: Any, threshold: float, key: Any = None, name: str | None = None) -> None:
+    def __init__(
+        self,
+        source: Any,  # a history key, or a function
+        threshold: float,  # the least that counts
+        key: Any = None,  # picks the value out of the function's result
+        name: str | None = None,  # for messages
+    ) -> None:
         super().__init__(source, key, name)
         self.threshold = threshold
 
@@ -223,7 +232,13 @@ class AtLeast(Condition):
 class MultipleOf(Condition):
     "True when the value is a multiple of `n`."
 
-    def __init__(self, source: Any, n: int, key: Any = None, name: str | None = None) -> None:
+    def __init__(
+        self,
+        source: Any,  # a history key, or a function
+        n: int,  # a whole number above zero
+        key: Any = None,  # picks the value out of the function's result
+        name: str | None = None,  # for messages
+    ) -> None:
         super().__init__(source, key, name)
         self.n = positive("n", n)
 
@@ -243,7 +258,14 @@ class StdDevUnder(Condition):
 
     memory = ("recent",)
 
-    def __init__(self, source: Any, threshold: float, window: int, key: Any = None, name: str | None = None) -> None:
+    def __init__(
+        self,
+        source: Any,  # a history key, or a function
+        threshold: float,  # the deviation must be below this
+        window: int,  # how many of the latest values
+        key: Any = None,  # picks the value out of the function's result
+        name: str | None = None,  # for messages
+    ) -> None:
         super().__init__(source, key, name)
         if positive("window", window) < 2:
             raise ConfigError("A deviation needs a window of at least 2 values.")
@@ -267,13 +289,13 @@ class NoImprovement(Condition):
 
     def __init__(
         self,
-        source: Any,
-        n: int,
+        source: Any,  # a history key, or a function
+        n: int,  # how many values must fail
         mode: str | None = None,  # "min" or "max"; needed unless the source is a loss or a metric that says
         consecutive: bool = True,  # whether an improvement clears the count
         min_delta: float = 0.0,  # by how much a value must beat the record
-        key: Any = None,
-        name: str | None = None,
+        key: Any = None,  # picks the value out of the function's result
+        name: str | None = None,  # for messages
     ) -> None:
         super().__init__(source, key, name)
         if mode is not None or callable(source):

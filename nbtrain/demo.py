@@ -20,7 +20,7 @@ __all__ = ['digits', 'small_cnn', 'demo']
 
 # %% ../nbs/demo.ipynb #8cb9afb8
 def digits(batch_size: int = 32) -> tuple[Batches, Batches, Batches]:
-    "Training, validation and test batches of 1 × 8 × 8 images."
+    "Training, validation and test batches, each of `batch_size` images of 1 × 8 × 8."
     data = require("sklearn.datasets", extra="demo").load_digits()
     images, labels = torch.tensor(data.images[:, None] / 16, dtype=torch.float32), torch.tensor(data.target)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
@@ -41,7 +41,7 @@ def small_cnn() -> nn.Module:
 
 
 def demo(progress: str | bool = "auto") -> float:
-    "Train on the digits, print the summary, and give the accuracy on the test set."
+    "Train on the digits, with the `progress` display, print the summary, and give the accuracy on the test set."
     train, valid, test = digits()
     torch.manual_seed(0)
     trainer = Trainer(small_cnn(), F.cross_entropy, metrics={"acc": accuracy}, lr=1e-2, seed=0, progress=progress)

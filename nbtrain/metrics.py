@@ -18,7 +18,7 @@ from .errors import choose
 from .tree import join, outline, to_cpu
 
 # %% auto #0
-__all__ = ['Ratio', 'ratio_metric', 'accuracy', 'perplexity', 'WholeSet']
+__all__ = ['accuracy', 'perplexity', 'WholeSet']
 
 # %% ../nbs/metrics.ipynb #fe893402
 @dataclass
@@ -110,20 +110,22 @@ class WholeSet:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Any],  # such as scikit-learn's `f1_score`
         of: str = "classes",  # what to pass: "classes" or "probabilities" (from logits), or the bare "outputs"
-        higher_is_better: bool | None = None,
+        higher_is_better: bool | None = None,  # needed if the metric is to be ranked
         ignore_index: int = -100,  # class targets that do not count
-        **options: Any,
+        **options: Any,  # for `function`
     ) -> None:
         self.function, self.of = function, choose("of", of, ("classes", "probabilities", "outputs"))
         self.higher_is_better, self.ignore_index, self.options = higher_is_better, ignore_index, options
         self.reset()
 
     def reset(self) -> None:
+        "Forget the batches."
         self.batches: list[tuple[Any, Any]] = []
 
     def update(self, outputs: Any, targets: Any) -> None:
+        "Keep one batch's `outputs` and `targets`."
         self.batches.append(to_cpu((targets, outputs) if self.of == "outputs" else self._predict(outputs, targets)))
 
     def _predict(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -138,6 +140,7 @@ class WholeSet:
         return targets, logits.softmax(-1)[:, 1] if logits.shape[1] == 2 else logits.softmax(-1)
 
     def compute(self) -> Any:
+        "The value for all the batches so far."
         return self.function(*map(_to_numpy, join(self.batches)), **self.options)
 
     def state_dict(self) -> dict[str, Any]:

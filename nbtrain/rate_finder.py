@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.nn.parameter import is_lazy
 
 from . import rng
@@ -97,12 +96,11 @@ _SHAPING = ("on_batch_begin", "after_outputs", "after_losses")
 
 @contextmanager
 def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any]) -> Iterator[None]:
-    modules = [part for part in learner.computers if isinstance(part, nn.Module)]
-    modes, hooks = [modes_of(module) for module in modules], Dispatcher(callbacks)
+    modes, hooks = [modes_of(module) for module in learner.modules], Dispatcher(callbacks)
     with ExitStack() as undo:  # in the reverse of this order
         for context in (learner.looking(feed), rng.preserved(rng.owned(*callbacks)), torch.enable_grad()):
             undo.enter_context(context)
-        for module, own in zip(modules, modes):
+        for module, own in zip(learner.modules, modes):
             set_modes(module, own)
             undo.enter_context(buffers_kept(module))
         for updater in learner.updaters.values():

@@ -25,8 +25,10 @@ from .devices import pick_device
 from .errors import ConfigError, listed
 from .logs import LEVELS, MODES, setup_logging
 
+_all_ = [setup_logging]
+
 # %% auto #0
-__all__ = ['STANDARD', 'Option', 'one_line_errors', 'Arguments', 'args']
+__all__ = ['Option', 'Arguments', 'args', 'setup_logging']
 
 # %% ../nbs/script.ipynb #19b26f90
 def _number(text: str) -> float:
@@ -69,14 +71,14 @@ class Option:
     "One option of a script."
 
     default: Any = None  # a list or a tuple takes several values
-    help: str = ""
+    help: str = ""  # for `--help`
     _: KW_ONLY
     type: Callable[[str], Any] | None = None  # reads one value; by default the type of `default`, or else `str`
     min: float | None = None  # the least that is allowed
     above: float | None = None  # a bound that is not itself allowed
-    max: float | None = None
-    choices: Sequence[Any] | None = None
-    required: bool = False
+    max: float | None = None  # the most that is allowed
+    choices: Sequence[Any] | None = None  # the only values that are allowed
+    required: bool = False  # whether the command line must give it
 
     @property
     def takes_several(self) -> bool:
@@ -238,6 +240,13 @@ def _settled(options: Mapping[str, Option], given: Mapping[str, Any]) -> Argumen
     return Arguments(**values)
 
 
+def _split(line: str) -> list[str]:
+    words = shlex.shlex(line, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    words.escape = "" if sys.platform == "win32" else "\\"  # there, a backslash is part of a path
+    return list(words)
+
+
 def args(
     argv: str | Sequence[str] | None = None,  # a command line; by default the script's, and in a kernel none
     /,
@@ -248,7 +257,7 @@ def args(
     options = {name: option for name, option in own.items() if name not in STANDARD} | STANDARD | own
     if argv is None:
         argv = sys.argv[1:] if _is_a_file() else []
-    words = shlex.split(argv) if isinstance(argv, str) else map(str, argv)
+    words = _split(argv) if isinstance(argv, str) else map(str, argv)
     description = getattr(sys.modules.get("__main__"), "__doc__", None) if _is_a_file() else None
     try:
         chosen = _settled(options, _given(words, options, description))

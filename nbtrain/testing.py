@@ -36,7 +36,7 @@ def raises(kind: type[BaseException], words: str = "") -> Iterator[None]:
 
 # %% ../nbs/testing.ipynb #ad7370f5
 def toy_data(rows: int = 96, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    "Points in 4 dimensions, around the centres of 3 classes, and their labels."
+    "So many `rows` of points in 4 dimensions, around the centres of 3 classes, and their labels; one set a `seed`."
     generator = torch.Generator().manual_seed(seed)
     labels = torch.randint(3, (rows,), generator=generator)
     return torch.randn(rows, 4, generator=generator) + 2 * torch.eye(3, 4)[labels], labels
@@ -50,6 +50,6 @@ def toy_model(seed: int = 0) -> nn.Sequential:
 
 
 def same_weights(one: nn.Module, other: nn.Module) -> bool:
-    "Whether the two modules' weights and buffers are equal, bit for bit."
+    "Whether the weights and buffers of `one` module and the `other` are equal, bit for bit."
     ours, theirs = one.state_dict(), other.state_dict()
     return ours.keys() == theirs.keys() and all(torch.equal(ours[key].cpu(), theirs[key].cpu()) for key in ours)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ActivationPenalty', 'Callback', 'CallbackGroup', 'ClipValue', 'ConstantWarmup', 'DebugCallback', 'EMA',
-           'EarlyStopping', 'EpochSchedule', 'Freeze', 'Hook', 'LayerStats', 'LinearWarmup', 'Mixup', 'Penalty',
+           'EarlyStopping', 'EpochSchedule', 'Freeze', 'Hook', 'LayerStats', 'LinearWarmup', 'Mixup', 'Part', 'Penalty',
            'Recompute', 'ReduceOnPlateau', 'Rewind', 'SWA', 'SystemUse', 'TensorBoard', 'Unfreeze', 'WeightPenalty',
            'freeze', 'recomputing', 'unfreeze']
 
@@ -15,6 +15,7 @@ from .early_stopping import EarlyStopping
 from .freezing import Freeze, Unfreeze, freeze, unfreeze
 from .gradients import ClipValue
 from .hook import Hook
+from .kit import Part
 from .layer_stats import LayerStats
 from .mixup import Mixup
 from .penalties import ActivationPenalty, Penalty, WeightPenalty
@@ -39,6 +40,7 @@ _all_ = [
     LayerStats,
     LinearWarmup,
     Mixup,
+    Part,
     Penalty,
     Recompute,
     ReduceOnPlateau,

@@ -116,7 +116,7 @@ class Average(Carried, CallbackGroup):
         self._live = _tensors(state.model)
         self._norms = {name: each for name, each in state.model.named_modules() if isinstance(each, _NormBase)}
         self.events_seen = 0
-        if not self.enter(state):
+        if not self._enter(state):
             self._forget()
         self._take_up(state)
         has_norms = any(isinstance(norm, _BatchNorm) for norm in self._norms.values())
@@ -199,7 +199,7 @@ class Average(Carried, CallbackGroup):
             if self.trained:  # so that the summary says which weights the model holds
                 state.note("average", f"the {type(self).__name__} average of the weights")
         finally:
-            self.leave(state)
+            self._leave(state)
             self._live, self._norms = {}, {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -213,7 +213,7 @@ class EMA(Average):
 
     def __init__(
         self,
-        decay: float = 0.999,
+        decay: float = 0.999,  # the share of the average that each update keeps
         warmup: bool = True,  # whether the decay starts low
         refresh: int = 0,  # batches on which to measure BatchNorm's statistics before each validation
         data: Iterable[Any] | None = None,  # for that; by default the training data

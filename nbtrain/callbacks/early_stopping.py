@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..callback import Callback
-from ..conditions import Highest, Lowest, NoImprovement
+from .kit import declared
+from ..conditions import Condition, Highest, Lowest, NoImprovement
 from ..errors import ConfigError, counted
 from ..state import State
 
@@ -24,24 +25,23 @@ class EarlyStopping(Callback):
 
     def __init__(
         self,
-        monitor: str = "valid/loss",
-        patience: int = 3,
+        monitor: str = "valid/loss",  # the key to watch
+        patience: int = 3,  # validations that may fail to beat the record
         min_delta: float = 0.0,  # by how much a value must beat the record to count
         mode: str | None = None,  # "min" or "max"; needed unless `monitor` is a loss or a metric that says
         warmup: int = 0,  # validations at the start of the fit that use up no patience
-        restore_best: bool = False,
+        restore_best: bool = False,  # whether to go back to the best validation when the fit ends
     ) -> None:
         if not isinstance(monitor, str) or not all(isinstance(n, int) and n >= 0 for n in (patience, warmup)):
             raise ConfigError('EarlyStopping takes a key such as "valid/loss", and whole numbers from zero up.')
         self.monitor, self.patience, self.min_delta, self.mode = monitor, patience, min_delta, mode
         self.warmup, self.restore_best = warmup, restore_best
         self.stalled = NoImprovement(monitor, max(patience, 1), mode, min_delta=min_delta)
-        self.is_record = Lowest(monitor)
+        self.is_record: Condition = Lowest(monitor)
         self.best: dict[str, Any] | None = None
 
     def settings(self) -> dict[str, Any]:
-        names = ("monitor", "patience", "min_delta", "mode", "warmup", "restore_best")
-        return {name: getattr(self, name) for name in names}
+        return declared(self, "monitor", "patience", "min_delta", "mode", "warmup", "restore_best")
 
     def watches(self) -> Iterator[str]:
         yield self.monitor

@@ -62,7 +62,7 @@ class Freeze(Carried, Callback):
     def on_train_begin(self, state: State) -> None:
         names = names_of(state.model)
         self.found = {names[each]: each.requires_grad for each in parameters_named(state.model, self.names)}
-        self.enter(state)
+        self._enter(state)
         self._apply(state)
 
     def _apply(self, state: State) -> None:
@@ -71,7 +71,7 @@ class Freeze(Carried, Callback):
     def on_train_end(self, state: State) -> None:
         for parameter, name in names_of(state.model).items() if self._state else ():  # unless it could not begin
             parameter.requires_grad = self.found.get(name, parameter.requires_grad)
-        self.leave(state)
+        self._leave(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -103,7 +103,7 @@ class Unfreeze(Freeze):
                 f"The optimizer does not hold {listed([*map(names_of(state.model).get, lacking)], 3)}, so unfreezing "
                 "would train nothing there. Make it from all of model.parameters(), frozen ones too."
             )
-        if not self.enter(state):
+        if not self._enter(state):
             self.origin, self.released = state.epoch if self.unit == "epochs" else state.step, 0
         super().on_train_begin(state)
 

@@ -24,7 +24,11 @@ class ClipValue(Callback):
 
     order = 100  # after the callbacks that look at the gradients, or add to them
 
-    def __init__(self, limit: float, phase: str | None = None) -> None:
+    def __init__(
+        self,
+        limit: float,  # the largest size of an element
+        phase: str | None = None,  # the only phase to act in; by default all
+    ) -> None:
         self.limit, self.phase = positive("limit", limit, whole=False), phase
 
     def settings(self) -> dict[str, Any]:

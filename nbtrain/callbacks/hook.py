@@ -24,7 +24,12 @@ class Hook(Callback):
 
     order = 100  # after the callbacks that log what it may be watching
 
-    def __init__(self, condition: Any, *actions: Any, on: str | None = None) -> None:
+    def __init__(
+        self,
+        condition: Any,  # a `Condition`, a history key, or a function
+        *actions: Any,  # functions of the state, or savers
+        on: str | None = None,  # the hook at which to ask; by default, whenever the condition has news
+    ) -> None:
         self.condition = condition if isinstance(condition, Condition) else Condition(condition)
         self.actions, self.on, self.fired_at = actions, on, -1
         if not actions or not all(hasattr(action, "save") or callable(action) for action in actions):

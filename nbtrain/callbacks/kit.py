@@ -81,7 +81,12 @@ def declared(callback: Any, *names: str) -> dict[str, Any]:
 class Part(Callback):
     "Some `methods` of a larger callback, at an `order` of their own."
 
-    def __init__(self, name: str, order: float, **methods: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        name: str,  # of the whole callback, for messages and checkpoints
+        order: float,  # lower runs first
+        **methods: Callable[..., Any],  # functions, by the name of their hook
+    ) -> None:
         self.callback_name, self.order = name, order
         vars(self).update(methods)
 
@@ -93,12 +98,12 @@ class Carried:
     _left_at: int | None = None
     _state: State | None = None  # of the fit that is running
 
-    def enter(self, state: State) -> bool:
+    def _enter(self, state: State) -> bool:
         "Call it in `on_train_begin`. Tells whether this fit follows on."
         self._state = state
         return self._left_at == state.step
 
-    def leave(self, state: State) -> None:
+    def _leave(self, state: State) -> None:
         "Call it in `on_train_end`."
         self._left_at, self._state = state.step, None
 

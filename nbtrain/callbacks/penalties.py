@@ -31,7 +31,7 @@ class Penalty(Callback):
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Any],  # gives a scalar tensor
         name: str = "penalty",  # in the history; penalties with one name are logged as their sum
         phase: str | None = None,  # the only phase to penalise; by default all
     ) -> None:
@@ -93,12 +93,12 @@ class WeightPenalty(Penalty):
     def __init__(
         self,
         *names: str,  # of modules or parameters; by default all
-        l1: float = 0.0,
-        l2: float = 0.0,
+        l1: float = 0.0,  # the strength of the sum of sizes
+        l2: float = 0.0,  # the strength of the sum of squares
         function: Callable[[torch.Tensor], Any] | None = None,  # the penalty of one parameter, instead of those
         biases: bool = False,  # whether parameters with one dimension count too
-        name: str = "penalty",
-        phase: str | None = None,
+        name: str = "penalty",  # in the history
+        phase: str | None = None,  # the only phase to penalise; by default all
     ) -> None:
         super().__init__(_measure("WeightPenalty", l1, l2, function), name, phase)
         self.names, self.biases = check_names("WeightPenalty", names or [""]), biases
@@ -126,12 +126,12 @@ class ActivationPenalty(Penalty):
 
     def __init__(
         self,
-        *names: str,
-        l1: float = 0.0,
-        l2: float = 0.0,
+        *names: str,  # of modules
+        l1: float = 0.0,  # the strength of the sum of sizes
+        l2: float = 0.0,  # the strength of the sum of squares
         function: Callable[[torch.Tensor], Any] | None = None,  # the penalty of one output, instead of those
-        name: str = "penalty",
-        phase: str | None = None,
+        name: str = "penalty",  # in the history
+        phase: str | None = None,  # the only phase to penalise; by default all
     ) -> None:
         super().__init__(_measure("ActivationPenalty", l1, l2, function), name, phase)
         self.names, self._is_own = check_names("ActivationPenalty", names), function is not None

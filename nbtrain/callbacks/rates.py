@@ -32,7 +32,7 @@ class _Warmup(Carried, Callback):
         raise NotImplementedError
 
     def on_train_begin(self, state: State) -> None:
-        if not self.enter(state):
+        if not self._enter(state):
             self.origin = state.step
 
     def on_backward_begin(self, state: State) -> None:
@@ -40,7 +40,7 @@ class _Warmup(Carried, Callback):
         state.lr_scale[type(self).__name__] = self._factor(done) if done < self.steps else 1.0
 
     def on_train_end(self, state: State) -> None:
-        self.leave(state)
+        self._leave(state)
 
 
 class LinearWarmup(_Warmup):
@@ -72,7 +72,11 @@ class EpochSchedule(Callback):
 
     sets_rates = True
 
-    def __init__(self, scheduler: Any, phase: str | None = None) -> None:
+    def __init__(
+        self,
+        scheduler: Any,  # an instance, or a function of the optimizer (and of the number of epochs)
+        phase: str | None = None,  # the only phase to act in; by default all
+    ) -> None:
         if not callable(scheduler) and not hasattr(scheduler, "optimizer"):
             raise ConfigError(f"EpochSchedule takes a torch scheduler or a function that makes one, not {scheduler!r}.")
         self.scheduler, self.phase = scheduler, phase
@@ -153,9 +157,9 @@ class ReduceOnPlateau(Callback):
 
     def __init__(
         self,
-        monitor: str = "valid/loss",
-        factor: float = 0.1,
-        patience: int = 3,
+        monitor: str = "valid/loss",  # the key to watch
+        factor: float = 0.1,  # between 0 and 1
+        patience: int = 3,  # validations that may fail to beat the record
         min_delta: float = 0.0,  # by how much a value must beat the record to count
         mode: str | None = None,  # "min" or "max"; needed unless `monitor` is a loss or a metric that says
         cooldown: int = 0,  # validations after a reduction that use up no patience

@@ -67,7 +67,7 @@ def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 
 def recomputing(model: nn.Module, *names: str) -> ExitStack:
-    "Make the modules `names` recompute their activations, until what this returns is closed or leaves its `with`."
+    "Make the modules `names` of `model` recompute their activations, until the result is closed or leaves its `with`."
     named, undo = modules_named(model, check_names("recomputing", names)), ExitStack()
     for block in dict.fromkeys(block for module in named for block in _blocks(module)):
         if getattr(block.forward, "func", None) is not _checkpointed:

@@ -15,6 +15,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from ..callback import Callback
+from .kit import declared
 from ..errors import ConfigError, NonFiniteError, counted, positive
 from ..state import State
 
@@ -64,7 +65,7 @@ class Rewind(Callback):
         self.has_warned = False
 
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("times", "every", "lr_factor", "spike")}
+        return declared(self, "times", "every", "lr_factor", "spike")
 
     def on_train_begin(self, state: State) -> None:
         self._reset()
@@ -142,7 +143,7 @@ class Rewind(Callback):
         state.note("rewind", f"{why} Went back to step {good['step']}{rate} (rewind {self.count} of {self.times}).")
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("count", "kept", "losses", "first", "kept_at", "has_warned")}
+        return declared(self, "count", "kept", "losses", "first", "kept_at", "has_warned")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)

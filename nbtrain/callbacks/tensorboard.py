@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ class TensorBoard(Callback):
         self._writer: Any = None
 
     def on_train_begin(self, state: State) -> None:
-        folder = self.dir / f"{state.name}-{state.loop.id[:6]}" if self.dir else state.dir
+        name = re.sub(r"[^\w .,=+-]", "_", state.name)  # a name is text, never a way to elsewhere
+        folder = self.dir / f"{name}-{state.loop.id[:6]}" if self.dir else state.dir
         if folder is None:
             raise ConfigError('TensorBoard has nowhere to write. Use TensorBoard("logs"), or Trainer(..., dir=...).')
         if state.rank:

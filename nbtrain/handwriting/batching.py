@@ -19,7 +19,10 @@ from ..errors import ConfigError, positive
 __all__ = ['pad_collate', 'SimilarWidths', 'line_loader']
 
 # %% ../../nbs/handwriting/batching.ipynb #0218cad3
-def pad_collate(items: Sequence[Mapping[str, Any]], multiple: int = 1) -> dict[str, Any]:
+def pad_collate(
+    items: Sequence[Mapping[str, Any]],  # mappings with an `img` of C × H × W
+    multiple: int = 1,  # the width is rounded up to this
+) -> dict[str, Any]:
     "`img` as N × C × H × W, `sizes` as N × (height, width), and all else as lists."
     images = [item["img"] for item in items]
     if not all(isinstance(image, torch.Tensor) and image.ndim == 3 for image in images):
@@ -35,7 +38,12 @@ def pad_collate(items: Sequence[Mapping[str, Any]], multiple: int = 1) -> dict[s
 class SimilarWidths:
     "A `batch_sampler` that batches samples of about the same width."
 
-    def __init__(self, widths: Sequence[float], batch_size: int, shuffle: bool = True) -> None:
+    def __init__(
+        self,
+        widths: Sequence[float],  # of each sample, in any unit
+        batch_size: int,  # samples in a batch
+        shuffle: bool = True,  # whether each epoch has other batches, in another order
+    ) -> None:
         self.widths = torch.as_tensor(widths, dtype=torch.float64)
         self.batch_size, self.shuffle = positive("batch_size", batch_size), shuffle
 
@@ -49,7 +57,12 @@ class SimilarWidths:
             yield batches[index].tolist()
 
 
-def line_loader(dataset: Any, batch_size: int = 8, shuffle: bool = False, **options: Any) -> DataLoader[Any]:
-    "A `DataLoader`, with its `options`, of padded batches of similar width. They are not in the table's order."
+def line_loader(
+    dataset: Any,  # a `TextImageFromTextTableDataset` whose images are tensors
+    batch_size: int = 8,  # lines in a batch
+    shuffle: bool = False,  # whether each epoch has other batches, in another order
+    **options: Any,  # for `DataLoader`, such as `num_workers`
+) -> DataLoader[Any]:
+    "A `DataLoader` of padded batches of similar width. They are not in the table's order."
     sampler = SimilarWidths(dataset.aspects(), batch_size, shuffle)
     return DataLoader(dataset, batch_sampler=sampler, collate_fn=partial(pad_collate, multiple=32), **options)

@@ -98,8 +98,11 @@ def _narrow_samples(step: CTCStep, data: Any, context: PreflightContext) -> Chec
     return CheckResult.warning(f"{message}: {listed(ids)}.", {"ids": ids}, repair)
 
 
-def ctc_preflight(step: CTCStep, base: Preflight | None = None) -> Preflight:
-    "`base`, or the default preflight, with the checks `ctc_blank`, `ctc_unseen_symbols` and `ctc_narrow_samples`."
+def ctc_preflight(
+    step: CTCStep,  # the trainer's
+    base: Preflight | None = None,  # the checks to add to; by default `Preflight.default()`
+) -> Preflight:
+    "A preflight with the checks `ctc_blank`, `ctc_unseen_symbols` and `ctc_narrow_samples`."
     preflight = Preflight.default() if base is None else base
     for name, description, function in [
         ("ctc_blank", "No transcript has the blank", _blank_in_targets),

@@ -45,13 +45,25 @@ def frames_needed(labels: Sequence[Any]) -> int:
 class CTCLoss(nn.Module):
     "Connectionist temporal classification, of raw scores: it applies the log-softmax."
 
-    def __init__(self, reduction: str = "mean", average_frames: bool = False, blank: int = 0) -> None:
+    def __init__(
+        self,
+        reduction: str = "mean",  # or "sum", or "none"
+        average_frames: bool = False,  # whether to divide each sample's loss by its frames
+        blank: int = 0,  # the label of the blank
+    ) -> None:
         super().__init__()
         self.reduction = choose("reduction", reduction, ("mean", "sum", "none"))
-        self.average_frames, self.blank = average_frames, blank  # the first divides each loss by its sample's frames
+        self.average_frames, self.blank = average_frames, blank
         self._named: frozenset[Any] = frozenset()
 
-    def forward(self, scores: Any, labels: Sequence[Any], lengths: Any = None, ids: Sequence[Any] | None = None) -> Any:
+    def forward(
+        self,
+        scores: Any,  # frames × samples × classes; or those and their lengths; or a `PackedSequence`
+        labels: Sequence[Any],  # a list for each sample
+        lengths: Any = None,  # each sample's frames; by default all
+        ids: Sequence[Any] | None = None,  # what to call the samples in messages
+    ) -> Any:
+        "The loss of the samples that have frames enough."
         scores, frames = with_lengths(scores, lengths)
         labels = [torch.as_tensor(each, dtype=torch.long).tolist() for each in labels]
         names = [f"number {index} of its batch" for index in range(len(labels))] if ids is None else list(ids)
@@ -64,8 +76,9 @@ class CTCLoss(nn.Module):
         if kept:
             counts, index = [frames[each] for each in kept], torch.tensor(kept, device=scores.device)
             targets = torch.tensor([label for each in kept for label in labels[each]], dtype=torch.long)
-            arguments = targets.to(scores.device), counts, [len(labels[each]) for each in kept], self.blank, "none"
-            own = F.ctc_loss(scores[:, index].log_softmax(2), *arguments)  # type: ignore[arg-type]
+            logs = scores[:, index].log_softmax(2).to("cpu" if scores.is_mps else scores.device)  # MPS has no kernel
+            arguments = targets.to(logs.device), counts, [len(labels[each]) for each in kept], self.blank, "none"
+            own = F.ctc_loss(logs, *arguments).to(scores.device)  # type: ignore[arg-type]
             losses = losses.index_add(0, index, own / own.new_tensor(counts) if self.average_frames else own)
         if self.reduction == "none":
             return losses
@@ -91,7 +104,11 @@ class CTCLoss(nn.Module):
             )
 
 # %% ../../nbs/handwriting/ctc.ipynb #fda8fdd0
-def greedy_decode(scores: Any, lengths: Any = None, blank: int = 0) -> list[list[int]]:
+def greedy_decode(
+    scores: Any,  # frames × samples × classes; or those and their lengths; or a `PackedSequence`
+    lengths: Any = None,  # each sample's frames; by default all
+    blank: int = 0,  # the label of the blank
+) -> list[list[int]]:
     "The labels of each sample's most likely path."
     scores, frames = with_lengths(scores, lengths)
     paths = scores.argmax(2).T.tolist()
@@ -118,12 +135,21 @@ def _words(line: Any, space: Any) -> list[Any]:
 
 
 @ratio_metric(higher_is_better=False)
-def cer(hypotheses: Any, references: Any, blank: int = 0) -> Any:
+def cer(
+    hypotheses: Any,  # texts, lists of labels, or scores to decode
+    references: Any,  # texts, or lists of labels
+    blank: int = 0,  # the label of the blank, for decoding scores
+) -> Any:
     "The character error rate, as a fraction."
     return _edits(_sequences(hypotheses, blank), _sequences(references, blank))
 
 
 @ratio_metric(higher_is_better=False)
-def wer(hypotheses: Any, references: Any, space: Any = " ", blank: int = 0) -> Any:
+def wer(
+    hypotheses: Any,  # texts, lists of labels, or scores to decode
+    references: Any,  # texts, or lists of labels
+    space: Any = " ",  # the character or label between words
+    blank: int = 0,  # the label of the blank, for decoding scores
+) -> Any:
     "The word error rate, as a fraction."
     return _edits(*([_words(line, space) for line in _sequences(each, blank)] for each in (hypotheses, references)))

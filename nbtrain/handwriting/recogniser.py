@@ -29,12 +29,12 @@ class CRNN(nn.Module):
 
     def __init__(
         self,
-        classes: int,
-        height: int = 48,
-        channels: Sequence[int] = (16, 32, 64, 96),
-        hidden: int = 128,
-        layers: int = 2,
-        dropout: float = 0.25,
+        classes: int,  # symbols, with the blank
+        height: int = 48,  # of the images, in pixels
+        channels: Sequence[int] = (16, 32, 64, 96),  # of each convolution
+        hidden: int = 128,  # units of the LSTM, in each direction
+        layers: int = 2,  # of the LSTM
+        dropout: float = 0.25,  # before, in and after the LSTM
     ) -> None:
         super().__init__()
         blocks: list[nn.Module] = []
@@ -49,6 +49,7 @@ class CRNN(nn.Module):
         self.head, self.shortcut = nn.Linear(2 * hidden, classes), nn.Linear(features, classes)
 
     def forward(self, images: torch.Tensor, widths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        "Read `images` of N × 1 × height × width, whose true `widths` are given."
         images = F.pad(images, (0, -images.shape[3] % 4)).contiguous(memory_format=torch.channels_last)
         frames = self.dropout(self.convolutions(images).permute(3, 0, 2, 1).flatten(2))
         # The shortcut gives the convolutions something to learn from before the LSTM has learned anything.
@@ -59,14 +60,18 @@ class CRNN(nn.Module):
 class CTCStep(nn.Module):
     "Trains a recogniser of `symbols`."
 
-    def __init__(self, symbols: SymbolsTable, loss: CTCLoss | None = None) -> None:
+    def __init__(
+        self,
+        symbols: SymbolsTable,  # the labels of the transcripts
+        loss: CTCLoss | None = None,  # by default `CTCLoss()`
+    ) -> None:
         super().__init__()
         self.symbols, self.loss = symbols, CTCLoss() if loss is None else loss
         if self.loss.reduction != "mean":
             raise ConfigError('A step is averaged over its batches, so its CTCLoss needs reduction="mean".')
 
     def scores(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[torch.Tensor, list[int]]:
-        "The scores for `batch`, and each sample's frames."
+        "The scores of `model` for `batch`, and each sample's frames."
         return with_lengths(model(batch["img"], batch["sizes"][:, 1]))
 
     def _texts(self, scores: Any) -> list[str]:
@@ -74,10 +79,11 @@ class CTCStep(nn.Module):
         return [self.symbols.decode(label for label in each if label in self.symbols) for each in decoded]
 
     def read(self, model: nn.Module, batch: Mapping[str, Any]) -> list[tuple[str, str]]:
-        "Each id with its text, for `trainer.predict(data, step=step.read)`."
+        "Each id of `batch` with the text that `model` reads, for `trainer.predict(data, step=step.read)`."
         return list(zip(batch["id"], self._texts(self.scores(model, batch))))
 
     def forward(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+        "The loss of `model` on `batch`, and the texts for the metrics."
         scores, symbols = self.scores(model, batch), self.symbols
         tokens = [tokens_of(transcript, symbols.tokenized) for transcript in batch["txt"]]
         known = ([symbols[token] for token in each if token in symbols] for each in tokens)
@@ -91,7 +97,12 @@ class ShowLines(Callback):
 
     panel_title = "lines"
 
-    def __init__(self, step: CTCStep, dataset: Any, count: int = 6) -> None:
+    def __init__(
+        self,
+        step: CTCStep,  # the trainer's
+        dataset: Any,  # usually the validation data
+        count: int = 6,  # lines to show
+    ) -> None:
         self.step, self.batch = step, pad_collate([dataset[index] for index in range(min(count, len(dataset)))])
 
     def panel(self, state: State) -> str:

@@ -35,13 +35,20 @@ def text_of(tokens: Iterable[str]) -> str:
 class SymbolsTable:
     "A two-way table: `table[symbol]` is its integer, and `table[integer]` is its symbol."
 
-    def __init__(self, tokenized: bool = False) -> None:
-        self.tokenized = tokenized  # the form of the transcripts that `encode` is given
+    def __init__(
+        self,
+        tokenized: bool = False,  # whether transcripts are symbols with blanks between them, rather than raw text
+    ) -> None:
+        self.tokenized = tokenized
         self._integers: dict[str, int] = {}
         self._symbols: dict[int, str] = {}
 
     @classmethod
-    def from_transcripts(cls, transcripts: Iterable[str], tokenized: bool = False) -> SymbolsTable:
+    def from_transcripts(
+        cls,
+        transcripts: Iterable[str],  # such as a data set's
+        tokenized: bool = False,  # the form that they have
+    ) -> SymbolsTable:
         "The blank, then the symbols of `transcripts` in sorted order."
         table, seen = cls(tokenized), {token for each in transcripts for token in tokens_of(each, tokenized)}
         for integer, symbol in enumerate([BLANK, *sorted(seen - {BLANK})]):
@@ -49,31 +56,39 @@ class SymbolsTable:
         return table
 
     @classmethod
-    def read(cls, file: Any, encoding: str = "utf8", tokenized: bool = False) -> SymbolsTable:
-        "From lines of `symbol integer`: a path, an open file or a list. `#` is a symbol like any other."
+    def read(
+        cls,
+        file: Any,  # a path, an open file or a list of lines
+        encoding: str = "utf8",  # unless the file has a byte-order mark
+        tokenized: bool = False,  # the form of the transcripts that `encode` will be given
+    ) -> SymbolsTable:
+        "From lines of `symbol integer`. `#` is a symbol like any other."
         table, name = cls(tokenized), name_of(file)
         for number, line in numbered_lines(file, encoding):
             symbol, _, integer = line.partition(" ")
             if not (integer.strip(" ").isascii() and integer.strip(" ").isdigit()):
                 raise TableError(f"{name}, line {number}: {line[:80]!r} is not a symbol and a whole number.")
-            table.add(symbol, int(integer), f"{name}, line {number}: ")
+            try:
+                table.add(symbol, int(integer))
+            except TableError as error:
+                raise TableError(f"{name}, line {number}: {error.message}") from None
         if not table:
             raise TableError(f"{name} has no symbols.")
         return table
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        "Save as lines of `symbol integer`, in UTF-8."
+        "Save to `path`, as lines of `symbol integer` in UTF-8."
         with committing(Path(path)) as file:
             file.write("".join(f"{symbol} {self[symbol]}\n" for symbol in self).encode())
 
-    def add(self, symbol: str, integer: int, where: str = "") -> None:
+    def add(self, symbol: str, integer: int) -> None:
         "Pair `symbol` with `integer`, unless either has another."
         if not symbol or any(blank in symbol for blank in " \t\r\n") or integer < 0:
-            raise TableError(f"{where}{symbol!r} {integer} cannot be added. For a space, use {SPACE}.")
+            raise TableError(f"{symbol!r} {integer} cannot be added. For a space, use {SPACE}.")
         if self._integers.get(symbol, integer) != integer:
-            raise TableError(f"{where}{symbol!r} is already {self._integers[symbol]}, so it cannot be {integer}.")
+            raise TableError(f"{symbol!r} is already {self._integers[symbol]}, so it cannot be {integer}.")
         if self._symbols.get(integer, symbol) != symbol:
-            raise TableError(f"{where}{integer} is already {self._symbols[integer]!r}, so it cannot be {symbol!r}.")
+            raise TableError(f"{integer} is already {self._symbols[integer]!r}, so it cannot be {symbol!r}.")
         self._integers[symbol], self._symbols[integer] = integer, symbol
 
     def __getitem__(self, key: Any) -> Any:

@@ -27,10 +27,10 @@ class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
         self,
         txt_table: Any,  # a path, an open file, or lines
         img_dirs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],  # searched in order
-        img_transform: Callable[[Any], Any] | None = None,
-        txt_transform: Callable[[str], Any] | None = None,
+        img_transform: Callable[[Any], Any] | None = None,  # of the PIL image, such as `ToLine()`
+        txt_transform: Callable[[str], Any] | None = None,  # of the transcript
         img_extensions: Sequence[str] = IMG_EXTENSIONS,  # in order of precedence
-        encoding: str = "utf8",
+        encoding: str = "utf8",  # of the table, unless it has a byte-order mark
         *,
         on_bad: str = "raise",  # or "skip"
     ) -> None:

@@ -12,7 +12,10 @@ import numpy as np
 import torch
 
 from ..errors import DatasetError
-from .check import CheckType, PreflightContext, preflight_check
+from nbtrain.preflight.check import (
+    PreflightContext,
+    data_check,
+)
 from .readers import Indexed, Loaded, seed_quietly
 from .report import CheckResult
 from .sample import CannotApply, Sample, tensors_of
@@ -50,7 +53,7 @@ def _is_fixed(sample: Sample) -> bool:
     return sample.whole is not None or not isinstance(sample, Indexed)
 
 # %% ../../nbs/preflight/augmentation.ipynb #6b1000ee
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def random_validation(data: Any, context: PreflightContext) -> CheckResult:
     "The validation data is the same each time."
     valid: Any = context.valid_sample()
@@ -89,7 +92,7 @@ def _repeats_in_workers(sample: Loaded) -> str | None:
     return " and ".join(key for key, pair in same.items() if pair[1:] and not _changed(*pair)) or None
 
 
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def repeated_augmentation(data: Any, context: PreflightContext) -> CheckResult:
     "Augmentation differs from worker to worker, and from epoch to epoch."
     sample: Any = context.sample(data)
@@ -110,7 +113,7 @@ def repeated_augmentation(data: Any, context: PreflightContext) -> CheckResult:
     return CheckResult.passed("Nothing repeats.")
 
 # %% ../../nbs/preflight/augmentation.ipynb #fadcce4e
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def data_mutation(data: Any, context: PreflightContext) -> CheckResult:
     "Loading a sample does not change the data set."
     sample: Any = context.sample(data)

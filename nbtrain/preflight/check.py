@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from nbtrain.preflight.probe import Probe
 
 # %% auto #0
-__all__ = ['CheckType', 'PreflightContext', 'PreflightCheck', 'preflight_check']
+__all__ = ['data_check', 'model_check', 'CheckType', 'PreflightContext', 'PreflightCheck', 'preflight_check']
 
 # %% ../../nbs/preflight/check.ipynb #b48cf0b3
 class CheckType(StrEnum):
@@ -41,16 +41,16 @@ class CheckType(StrEnum):
 class PreflightContext:
     "What a check may know besides the data."
 
-    min_samples: int | None = None
-    min_features: int | None = None
-    min_disk_space_mb: float | None = None
-    min_memory_mb: float | None = None
+    min_samples: int | None = None  # for the check of that name
+    min_features: int | None = None  # likewise
+    min_disk_space_mb: float | None = None  # for `disk_space` and `checkpoint_space`
+    min_memory_mb: float | None = None  # for `memory`
     label_range: tuple[float, float] | None = None  # both ends included
     params: Mapping[str, Any] = field(default_factory=dict)  # free, for your own checks
     dir: str | Path | None = None  # where checkpoints go
     valid: Any = None  # the validation data
-    model: torch.nn.Module | None = None
-    optimizer: torch.optim.Optimizer | None = None
+    model: torch.nn.Module | None = None  # under a trainer
+    optimizer: torch.optim.Optimizer | None = None  # likewise; with phases, the first
     probe: Probe | None = None  # `probe()` or `probe(batch)` runs a training step, and takes it back
     found: dict[str, CheckResult] = field(default_factory=dict, init=False, repr=False)  # by the checks so far
     _samples: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
@@ -94,9 +94,9 @@ class PreflightContext:
 class PreflightCheck:
     "`fn(data, context)` gives a `CheckResult`, or just `True` or `False`."
 
-    name: str
-    check_type: CheckType | str
-    description: str
+    name: str  # by which reports and `Preflight.without` know it
+    check_type: CheckType | str  # or its text
+    description: str  # what holds when it passes
     fn: Callable[[Any, PreflightContext], Any]
     required: bool = True  # whether a failure stops the fit
     _: KW_ONLY
@@ -113,7 +113,7 @@ class PreflightCheck:
         return replace(self, required=False)
 
     def run(self, data: Any = None, context: PreflightContext | None = None) -> CheckResult:
-        "The result for `data`."
+        "The result for `data`, in `context`."
         context = context or PreflightContext()
         try:
             result = self._result(data, context)
@@ -144,11 +144,11 @@ class PreflightCheck:
 def preflight_check(
     fn: Any = None,  # or the name
     /,
-    check_type: CheckType | str = CheckType.CUSTOM,
+    check_type: CheckType | str = CheckType.CUSTOM,  # what it is about
     *,
     name: str | None = None,  # by default the function's
-    required: bool = True,
-    stable: bool = False,
+    required: bool = True,  # whether a failure stops the fit
+    stable: bool = False,  # whether a later fit may reuse the result, as for `PreflightCheck`
 ) -> Any:
     "Make a function into a check, described by its docstring. Use it bare, or with arguments."
 
@@ -157,3 +157,7 @@ def preflight_check(
         return PreflightCheck(own, check_type, (function.__doc__ or own).strip(), function, required, stable=stable)
 
     return made(fn) if callable(fn) else made
+
+# %% ../../nbs/preflight/check.ipynb #7180e6f5
+data_check = preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+model_check = preflight_check(check_type=CheckType.CONFIGURATION, required=False, stable=True)

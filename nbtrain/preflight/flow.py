@@ -13,8 +13,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from .check import PreflightContext
-from .losses import model_check
+from nbtrain.preflight.check import (
+    PreflightContext,
+    model_check,
+)
 from .probe import Probe
 from .report import CheckResult
 from .sample import CannotApply, tensors_of
@@ -29,12 +31,9 @@ __all__ = ['sample_leak', 'ignores_input', 'future_leak', 'target_shift']
 def _moved(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     if before.shape != after.shape:
         raise CannotApply("The shape of the output depends on the values of the input.")
-    noise = (
-        max(1e-5, 8 * torch.finfo(before.dtype).eps) if before.is_cpu else max(2e-3, 8 * torch.finfo(before.dtype).eps)
-    )
-    return (after.float() - before.float()).abs() > noise * before.float().nan_to_num(0, 0, 0).abs().clamp(
-        max=1e3
-    ).mean()
+    noise = max(1e-5 if before.is_cpu else 2e-3, 8 * torch.finfo(before.dtype).eps)  # a GPU may multiply in TF32
+    size = before.float().nan_to_num(0, 0, 0).abs().clamp(max=1e3).mean()
+    return (after.float() - before.float()).abs() > noise * size
 
 
 def _entry(probe: Probe) -> tuple[Any, int]:

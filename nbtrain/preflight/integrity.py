@@ -19,11 +19,11 @@ from .report import CheckResult
 from .sample import CannotApply, Found, Sample
 
 # %% auto #0
-__all__ = ['data_check', 'places', 'samples_of', 'no_nan_values', 'no_inf_values', 'consistent_dimensions', 'min_samples',
+__all__ = ['sample_check', 'places', 'samples_of', 'no_nan_values', 'no_inf_values', 'consistent_dimensions', 'min_samples',
            'min_features', 'constant_columns', 'no_constant_features']
 
 # %% ../../nbs/preflight/integrity.ipynb #757368cf
-def data_check(name: str, description: str, fn: Callable[[Sample, PreflightContext], CheckResult]) -> PreflightCheck:
+def sample_check(name: str, description: str, fn: Callable[[Sample, PreflightContext], CheckResult]) -> PreflightCheck:
     "A check of a `Sample` that is not empty."
 
     def check(data: Any, context: PreflightContext) -> CheckResult:
@@ -86,13 +86,13 @@ def _nonfinite(kind: str, test: Callable[[torch.Tensor], torch.Tensor], repair: 
 def no_nan_values() -> PreflightCheck:
     "A check that no value is NaN."
     repair = "Drop those rows, or fill the gaps (torch.nan_to_num). Scaling a constant column gives 0/0."
-    return data_check("no_nan_values", "No value is NaN.", _nonfinite("NaN", torch.isnan, repair))
+    return sample_check("no_nan_values", "No value is NaN.", _nonfinite("NaN", torch.isnan, repair))
 
 
 def no_inf_values() -> PreflightCheck:
     "A check that no value is infinite."
     repair = "Look for a log of zero or a division by zero in the preparation; drop or clip those values."
-    return data_check("no_inf_values", "No value is infinite.", _nonfinite("infinite value", torch.isinf, repair))
+    return sample_check("no_inf_values", "No value is infinite.", _nonfinite("infinite value", torch.isinf, repair))
 
 # %% ../../nbs/preflight/integrity.ipynb #1a06f092
 def _widths(sample: Sample, context: PreflightContext) -> CheckResult:
@@ -116,7 +116,7 @@ def _widths(sample: Sample, context: PreflightContext) -> CheckResult:
 
 def consistent_dimensions() -> PreflightCheck:
     "A check that all rows have one width."
-    return data_check("consistent_dimensions", "All rows have one width.", _widths)
+    return sample_check("consistent_dimensions", "All rows have one width.", _widths)
 
 
 def _at_least(name: str, noun: str, least: int, count: Callable[[Sample], int]) -> PreflightCheck:
@@ -128,7 +128,7 @@ def _at_least(name: str, noun: str, least: int, count: Callable[[Sample], int]) 
             return CheckResult.failed(message, details, f"Check how it was loaded and filtered, or lower {name}.")
         return CheckResult.passed(f"The data has {counted(found, noun)}.", details)
 
-    return data_check(name, f"There are at least {counted(least, noun)}.", check)
+    return sample_check(name, f"There are at least {counted(least, noun)}.", check)
 
 
 def _features(sample: Sample) -> int:
@@ -171,4 +171,4 @@ def _constant(sample: Sample, context: PreflightContext) -> CheckResult:
 
 def no_constant_features() -> PreflightCheck:
     "An optional check that every feature varies."
-    return data_check("no_constant_features", "Every feature varies.", _constant).optional()
+    return sample_check("no_constant_features", "Every feature varies.", _constant).optional()

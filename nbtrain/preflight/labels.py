@@ -14,8 +14,12 @@ from typing import Any
 import torch
 
 from ..errors import counted, listed
-from .check import CheckType, PreflightCheck, PreflightContext, preflight_check
-from .integrity import data_check, places, samples_of
+from nbtrain.preflight.check import (
+    PreflightCheck,
+    PreflightContext,
+    data_check,
+)
+from .integrity import places, sample_check, samples_of
 from .probe import Probe
 from .report import CheckResult, Status
 from .sample import CannotApply, Found, Sample, spread
@@ -167,7 +171,7 @@ def label_range(low: float | None = None, high: float | None = None) -> Prefligh
                 return finding
         return CheckResult.passed(f"The labels are in range in {train.extent}.")
 
-    return data_check("label_range", "The labels are in range.", check)
+    return sample_check("label_range", "The labels are in range.", check)
 
 # %% ../../nbs/preflight/labels.ipynb #b77b3b27
 def label_balance(max_ratio: float | None = None) -> PreflightCheck:
@@ -202,10 +206,10 @@ def label_balance(max_ratio: float | None = None) -> PreflightCheck:
         repair = "Weigh the classes in the loss, or draw them evenly (WeightedRandomSampler); do not judge by accuracy."
         return CheckResult.warning(message, details, repair)
 
-    return data_check("label_balance", "No class swamps another.", check).optional()
+    return sample_check("label_balance", "No class swamps another.", check).optional()
 
 # %% ../../nbs/preflight/labels.ipynb #e873c003
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def sorted_labels(data: Any, context: PreflightContext) -> CheckResult:
     "The training data is shuffled, or at least not sorted by class."
     sample, probe = context.sample(data), context.prober()
@@ -224,7 +228,7 @@ def sorted_labels(data: Any, context: PreflightContext) -> CheckResult:
     )
 
 
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def unseen_classes(data: Any, context: PreflightContext) -> CheckResult:
     "Every class in the validation data is in the training data."
     valid, train = context.valid_sample(), context.sample(data)
@@ -290,7 +294,7 @@ def _giveaway(sample: Sample, context: PreflightContext, features: torch.Tensor,
     return (int(column), float(best)) if stands_out or is_exact else None
 
 
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def label_leak(data: Any, context: PreflightContext) -> CheckResult:
     "No feature is a copy of the label."
     sample, probe = context.sample(data), context.prober()

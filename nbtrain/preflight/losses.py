@@ -14,7 +14,12 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.nn.functional as F
 
-from .check import CheckType, PreflightContext, preflight_check
+from nbtrain.preflight.check import (
+    CheckType,
+    PreflightContext,
+    model_check,
+    preflight_check,
+)
 from .labels import column_of
 from .probe import Probe
 from .report import CheckResult
@@ -22,13 +27,10 @@ from .sample import CannotApply
 from .watch import BY_CLASS, DISTANCES, Call
 
 # %% auto #0
-__all__ = ['model_check', 'reach', 'double_activation', 'normalized_dimension', 'log_probabilities', 'broadcast', 'output_range',
+__all__ = ['reach', 'double_activation', 'normalized_dimension', 'log_probabilities', 'broadcast', 'output_range',
            'against_chance', 'initial_loss']
 
 # %% ../../nbs/preflight/losses.ipynb #dbe4aa05
-model_check = preflight_check(check_type=CheckType.CONFIGURATION, required=False, stable=True)
-
-
 def _calls(context: PreflightContext, *kinds: str) -> list[Call]:
     probe = context.prober()
     if probe.loop.hooks.listeners["after_outputs"] and probe.updaters[0].stepper.loss is not None:

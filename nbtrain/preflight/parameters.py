@@ -14,8 +14,12 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import ConfigError, DatasetError, counted, listed
-from .check import CheckType, PreflightContext, preflight_check
-from .losses import model_check
+from nbtrain.preflight.check import (
+    CheckType,
+    PreflightContext,
+    model_check,
+    preflight_check,
+)
 from .probe import Probe
 from .report import CheckResult, Status
 from .sample import CannotApply, spread

@@ -64,6 +64,7 @@ class Trial:
 
     @property
     def targets(self) -> Any:
+        "Likewise, the targets."
         return self.results[0].targets if self.results else None
 
 
@@ -215,9 +216,8 @@ class Probe:
                     start_training(self.model)
                 else:
                     stack.enter_context(torch.no_grad())
-                    for module in self.state.learner.computers:
-                        if isinstance(module, nn.Module):
-                            module.eval()
+                    for module in self.state.learner.modules:
+                        module.eval()
                 yield
         finally:
             self.seconds -= time.perf_counter() - began
@@ -235,9 +235,7 @@ class Probe:
     def trial(self) -> Trial:
         "A training step on the first batch, which many checks share."
         if any(each.stepper.loss is None and each.stepper.step is None for each in self.updaters):
-            self.run(
-                backward=False
-            )  # the stepper studies the model's own loss once, in a pass that is not to be watched
+            self.run(backward=False)  # the stepper studies the model's own loss once, and that is not to be watched
         return self.run()
 
     @cached_property

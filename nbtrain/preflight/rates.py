@@ -205,7 +205,7 @@ def learning_rate(data: Any, context: PreflightContext) -> CheckResult:
     for updater, losses in zip(probe.updaters, history.T):
         level = max(abs(losses[0]), max(chance) if chance and len(probe.updaters) == 1 else 1)
         if losses.max() > peak * level and losses[-2:].max() > end * level:
-            shown = " → ".join(f"{loss:.3g}" for loss in losses)
+            shown = ", ".join(f"{loss:.3g}" for loss in losses)
             return CheckResult.warning(
                 f"At a rate of {updater.rate:.3g}, the loss on one batch exploded in trial steps on it: {shown}.",
                 {"lr": updater.rate, "losses": losses.tolist()},

@@ -57,7 +57,11 @@ def refusal(report: PreflightReport) -> PreflightError:
 class Preflight:
     "Checks to run, and their context."
 
-    def __init__(self, checks: Iterable[PreflightCheck] = (), context: PreflightContext | None = None) -> None:
+    def __init__(
+        self,
+        checks: Iterable[PreflightCheck] = (),  # they run in this order
+        context: PreflightContext | None = None,  # thresholds, and whatever else the checks may know
+    ) -> None:
         self.checks, self.context = tuple(checks), context or PreflightContext()
         for check in self.checks:
             if not isinstance(check, PreflightCheck):
@@ -74,7 +78,7 @@ class Preflight:
         return [check.name for check in self.checks]
 
     def add_check(self, check: PreflightCheck) -> Preflight:
-        "These checks and one more. It takes the place of one with the same name."
+        "These checks and `check`, which takes the place of one with the same name."
         by_name = {each.name: each for each in (*self.checks, *Preflight([check]).checks)}
         return Preflight(by_name.values(), self.context)
 
@@ -85,7 +89,7 @@ class Preflight:
         return Preflight([check for check in self.checks if check.name not in names], self.context)
 
     def with_context(self, context: PreflightContext | None = None, **changes: Any) -> Preflight:
-        "These checks with another `context`, or with some of its fields changed."
+        "These checks with another `context`, or with `changes` to some of its fields."
         for name in changes:
             choose("with_context", name, [each.name for each in fields(PreflightContext) if each.init])
         if not isinstance(context, PreflightContext | None):
@@ -101,7 +105,7 @@ class Preflight:
         return PreflightReport(list(context.found.values()))
 
     def validate(self, data: Any = None) -> PreflightReport:
-        "`run`, but raise a `PreflightError` if a required check fails."
+        "`run` on `data`, but raise a `PreflightError` if a required check fails."
         if not (report := self.run(data)).passed:
             raise refusal(report)
         return report

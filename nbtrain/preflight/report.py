@@ -42,13 +42,13 @@ def _plain(value: Any) -> Any:
 class CheckResult:
     "What one check found."
 
-    status: Status
+    status: Status  # or its text
     message: str = ""  # the evidence, in words
     details: Any = field(default_factory=dict)  # the evidence, as data
-    repair: str = ""
+    repair: str = ""  # what to do about it
     _: KW_ONLY
-    name: str = ""  # these two are filled in by the check
-    required: bool = True
+    name: str = ""  # of the check, which fills this in
+    required: bool = True  # likewise: whether a failure stops the fit
     error: BaseException | None = field(default=None, compare=False, repr=False)  # what a fit would have raised
 
     def __post_init__(self) -> None:
@@ -56,22 +56,22 @@ class CheckResult:
 
     @classmethod
     def passed(cls, message: str = "", details: Any = None) -> CheckResult:
-        "All is well."
+        "All is well, as `message` and `details` may show."
         return cls(Status.PASSED, message, details or {})
 
     @classmethod
     def failed(cls, message: str, details: Any = None, repair: str = "") -> CheckResult:
-        "Something is certainly wrong."
+        "Something is certainly wrong: `message` and `details` give the evidence, and `repair` what to do."
         return cls(Status.FAILED, message, details or {}, repair)
 
     @classmethod
     def warning(cls, message: str, details: Any = None, repair: str = "") -> CheckResult:
-        "Something looks wrong."
+        "Something looks wrong: `message` and `details` give the evidence, and `repair` what to do."
         return cls(Status.WARNING, message, details or {}, repair)
 
     @classmethod
     def skipped(cls, message: str, details: Any = None) -> CheckResult:
-        "The check cannot apply, for the reason in `message`."
+        "The check cannot apply, for the reason in `message` and `details`."
         return cls(Status.SKIPPED, message, details or {})
 
     @property
@@ -84,7 +84,7 @@ class CheckResult:
         "Whether this stops a fit."
         return self.required and self.status == Status.FAILED
 
-    def advice(self) -> list[str]:
+    def _advice(self) -> list[str]:
         "For a problem: the repair, and how to turn the check off."
         off = f'If this is intended: preflight=Preflight.default().without("{self.name}")'
         return [*[f"Repair: {self.repair}"] * bool(self.repair), off] if self.is_problem else []
@@ -95,7 +95,7 @@ class CheckResult:
         return {"status": self.status.value, **{key: _plain(getattr(self, key)) for key in keys}}
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.status.upper()} {self.name}: {self.message}", *self.advice()])
+        return "\n".join([f"{self.status.upper()} {self.name}: {self.message}", *self._advice()])
 
 # %% ../../nbs/preflight/report.ipynb #09659e81
 _COLOURS = {"failed": "#d1242f", "warning": "#bf8700", "skipped": "#818b98", "passed": "#2da44e"}
@@ -110,7 +110,7 @@ def _wrapped(result: CheckResult) -> str:
 
 
 def _card(result: CheckResult) -> str:
-    colour, words = _COLOURS[result.status], html.escape("\n".join([result.message, *result.advice()]))
+    colour, words = _COLOURS[result.status], html.escape("\n".join([result.message, *result._advice()]))
     return (
         f'<div style="border-left:3px solid {colour};padding:2px 8px;margin:4px 0;white-space:pre-wrap">'
         f'<b style="color:{colour}">{result.status}</b> <code>{html.escape(result.name)}</code> {words}</div>'
@@ -190,5 +190,5 @@ class PreflightReport:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> PreflightReport:
-        "The report that `to_dict` gave."
+        "The report for which `to_dict` gave `stored`."
         return cls([CheckResult(**result) for result in stored["results"]])

@@ -14,7 +14,10 @@ import numpy as np
 import torch
 
 from ..errors import listed
-from .check import CheckType, PreflightContext, preflight_check
+from nbtrain.preflight.check import (
+    PreflightContext,
+    data_check,
+)
 from .integrity import constant_columns
 from .labels import is_serial
 from .readers import Loaded, base_of
@@ -61,7 +64,7 @@ def _is_continuous(sample: Sample, paths: list[str]) -> bool:
     return any(x.is_floating_point() and x[0].numel() > 3 and len(x[:64].unique()) > 0.6 * x[:64].numel() for x in rows)
 
 
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def split_overlap(data: Any, context: PreflightContext) -> CheckResult:
     "No validation row is in the training data."
     valid, train = context.valid_sample(), context.sample(data)
@@ -110,7 +113,7 @@ def _rows(sample: Sample, path: str) -> torch.Tensor:
     return flat[flat.isfinite().all(1)]
 
 
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def split_scale(data: Any, context: PreflightContext) -> CheckResult:
     "Training and validation are scaled alike."
     valid, train, compared = context.valid_sample(), context.sample(data), 0
@@ -148,7 +151,7 @@ def split_scale(data: Any, context: PreflightContext) -> CheckResult:
     return CheckResult.passed("Training and validation are scaled alike.")
 
 # %% ../../nbs/preflight/splits.ipynb #c5f9b024
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def input_scale(data: Any, context: PreflightContext) -> CheckResult:
     "The first layer gets numbers of a moderate size."
     probe = context.prober()
@@ -172,7 +175,7 @@ def input_scale(data: Any, context: PreflightContext) -> CheckResult:
     )
 
 
-@preflight_check(check_type=CheckType.DATA_INTEGRITY, required=False, stable=True)
+@data_check
 def constant_inputs(data: Any, context: PreflightContext) -> CheckResult:
     "The samples are not all the same."
     sample = context.sample(data)

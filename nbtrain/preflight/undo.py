@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import operator
+import os
 import sys
 import sysconfig
 import types
@@ -14,7 +15,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,8 @@ _DEEPEST, _WIDEST, _LONGEST = 7, 64, 200_000
 
 
 def _is_own_file(file: str) -> bool:
-    is_ours = file.startswith(str(Path(rng.__file__).parent) + "/")
-    return not (is_ours or file.startswith(_INSTALLED) or "site-packages" in file)
+    is_ours = file.startswith(os.path.dirname(rng.__file__) + os.sep)
+    return not (is_ours or file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file)
 
 
 @cache
