@@ -57,13 +57,15 @@ INTERNAL = {
     "History": "add state_dict load_state_dict",
     "PreflightContext": "found sample valid_sample",
     "Trial": "watcher results reached entry",
+    "Condition": "children due start watches state_dict load_state_dict",
+    "WholeSet": "state_dict load_state_dict",
     "Option": "kind read takes_several",
 }
 # What a callback or a condition defines for the trainer to call. `Callback` and `Condition` answer for it.
 PROTOCOL = {
     *vars(Callback),
-    *"state_dict load_state_dict settings watches panel panel_title sets_rates".split(),
-    *"holds due start memory children".split(),
+    *("state_dict", "load_state_dict", "settings", "watches", "panel", "panel_title", "sets_rates"),
+    *("holds", "memory", "due", "start"),
 }
 
 
@@ -110,7 +112,9 @@ def members(kind):
             value = getattr(value, "__func__", value)
             found[name] = value if inspect.isfunction(value) or isinstance(value, property | cached_property) else None
     hidden = {*INTERNAL.get(kind.__name__, "").split()}
-    if kind not in (Callback, Condition) and any(base.__name__.startswith("Callback") or base is Condition for base in kind.__mro__):
+    if kind not in (Callback, Condition) and any(
+        base.__name__.startswith("Callback") or base is Condition for base in kind.__mro__
+    ):
         hidden |= PROTOCOL
     found = {name: value for name, value in found.items() if name[0] != "_" and name not in hidden}
     for name in ATTRIBUTES.get(kind.__name__, "").split():
@@ -153,7 +157,13 @@ def lines_of(name, thing):
 
 
 KINDS = ("ValueError", "KeyError", "UserWarning", "Mapping", "Sequence", "Module", "Dataset", "str")
-NEVER_MADE = {"State", "Run", "Checkpoint", "PreflightReport", *(each.rpartition(".")[2] for each in HANDED_OUT.split())}
+NEVER_MADE = {
+    "State",
+    "Run",
+    "Checkpoint",
+    "PreflightReport",
+    *(each.rpartition(".")[2] for each in HANDED_OUT.split()),
+}
 
 
 def face():

@@ -11,6 +11,7 @@ __all__ = ['CannotApply', 'CheckResult', 'CheckType', 'Preflight', 'PreflightChe
 # %% ../../nbs/preflight/index.ipynb #532bcd8a
 from ..errors import PreflightError
 from .check import CheckType, PreflightCheck, PreflightContext, preflight_check
+from .classes import label_balance
 from .gate import PreflightWarning
 from nbtrain.preflight.integrity import (
     consistent_dimensions,
@@ -20,8 +21,8 @@ from nbtrain.preflight.integrity import (
     no_inf_values,
     no_nan_values,
 )
-from .labels import label_balance, label_range
 from .machine import disk_space, gpu_available, memory
+from .ranges import label_range
 from .rates import overfit_one_batch
 from .registry import Preflight
 from .report import CheckResult, PreflightReport, Status

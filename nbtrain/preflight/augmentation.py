@@ -16,9 +16,10 @@ from nbtrain.preflight.check import (
     PreflightContext,
     data_check,
 )
-from .readers import Indexed, Loaded, seed_quietly
+from .loaders import Indexed, Loaded
 from .report import CheckResult
 from .sample import CannotApply, Sample, tensors_of
+from .undo import seed_quietly
 
 # %% auto #0
 __all__ = ['random_validation', 'repeated_augmentation', 'data_mutation']

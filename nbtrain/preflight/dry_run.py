@@ -16,9 +16,10 @@ from ..checkpoint.plain import encode
 from ..errors import CheckpointError, DatasetError, NonFiniteError, TrainingError, listed, step_error
 from .check import CheckType, PreflightContext, preflight_check
 from .machine import free_disk_mb
-from .probe import Probe, all_finite
+from .probe import Probe
 from .report import CheckResult, Status
 from .sample import CannotApply
+from .trial import all_finite
 from .undo import is_dense
 from ..tally import Tally
 from ..tree import leaves, outline

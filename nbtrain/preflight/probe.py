@@ -6,13 +6,12 @@
 from __future__ import annotations
 
 import copy
-import math
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,67 +21,21 @@ from torch.nn.parameter import is_lazy
 
 from .. import rng
 from ..blame import Attempt, blame
-from ..callback import Dispatcher
-from ..errors import DatasetError, NonFiniteError, TrainingError, headline, is_poisoned, release, step_error
+from ..errors import DatasetError, NonFiniteError, TrainingError, headline
 from ..modes import modes_of, set_modes, start_training
 from ..optimizers import names_of, parameters_of
-from .readers import read, seed_quietly
+from .readers import read
 from .report import CheckResult, Status
 from .sample import CannotApply, Part, Sample, tensors_of
-from .undo import Undo, is_dense
-from .watch import Watcher, leaves_under
+from .trial import Trial, copied, try_batch
+from .undo import Undo, is_dense, seed_quietly
 from ..state import State
 from ..steps import Stepper
 from ..steps import field as entry_of
-from ..tally import Result
-from ..tree import detached, map_leaves, to_cpu
 from ..update import Updater
 
 # %% auto #0
-__all__ = ['SECONDS', 'Trial', 'copied', 'all_finite', 'Probe']
-
-# %% ../../nbs/preflight/probe.ipynb #6eae6cbd
-@dataclass
-class Trial:
-    "What came of running one batch."
-
-    watcher: Watcher
-    results: list[Result] = field(default_factory=list)  # one for each phase
-    error: TrainingError | None = None
-    reached: set[torch.Tensor] = field(default_factory=set)  # all that got a gradient, in the model or not
-    entry: tuple[Any, Any] | None = None  # the arguments of the first call of the model
-
-    @property
-    def loss(self) -> float:
-        "The first phase's loss; NaN if there is none."
-        return float(self.results[0].losses["loss"]) if self.results else math.nan
-
-    @property
-    def outputs(self) -> Any:
-        "What the metrics would get."
-        return self.results[0].outputs if self.results else None
-
-    @property
-    def targets(self) -> Any:
-        "Likewise, the targets."
-        return self.results[0].targets if self.results else None
-
-
-def copied(batch: Any) -> Any:
-    "`batch` with tensors of its own, which a step may change in place."
-
-    def own(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return leaf.clone() if hasattr(leaf, "clone") else leaf.copy() if hasattr(leaf, "__array__") else leaf
-
-    return map_leaves(own, batch)
-
-
-def all_finite(tensors: list[torch.Tensor]) -> bool:
-    "Whether `tensors` hold no NaN or infinity."
-    values = (each.coalesce().values() if each.is_sparse else each for each in tensors)
-    return all(bool(each.sum().isfinite()) or bool(each.isfinite().all()) for each in values)
+__all__ = ['SECONDS', 'Probe']
 
 # %% ../../nbs/preflight/probe.ipynb #c9c21bc5
 def _stand_in(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
@@ -97,7 +50,7 @@ def _stand_in(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
                     own[name] = stand_ins.setdefault(tensor, twin)
     return stand_ins
 
-
+# %% ../../nbs/preflight/probe.ipynb #c0cd974a
 def _twin(updater: Updater) -> Updater:
     "An updater with a plain stepper of its own, so that the fit's learns nothing from the probe's batches."
     twin, theirs = copy.copy(updater), updater.stepper
@@ -254,68 +207,13 @@ class Probe:
         self,
         part: Part,
         backward: bool = True,
-        amplify: bool = False,  # see `Watcher`
-        edit: Callable[[Any], Any] | None = None,  # changes the model's arguments
-        update: Callable[[Updater], Any] | None = None,  # is called when a phase's gradients are there
         sample: Sample | None = None,  # where `part` is from
+        **options: Any,  # for `try_batch`
     ) -> Trial:
         "One batch through every phase. Call it in a `sandbox`."
-        trial, scratch, hooks = Trial(Watcher(amplify)), State(self.model), Dispatcher()
         samples = list(part.rows) if part.rows and (sample or self.sample).has_indices else []
-        stage = ""
-        try:
-            with self._listening(trial, edit):
-                for updater in self.updaters:
-                    stage = "The forward pass" if torch.is_grad_enabled() else "A validation step"
-                    updater.stepper.prepare(scratch, hooks, copied(part.batch))
-                    with trial.watcher:
-                        result = updater.stepper.run(scratch, hooks)
-                    trial.results.append(
-                        replace(result, losses=detached(result.losses), outputs=detached(result.outputs))
-                    )
-                    if result.weight and not math.isfinite(loss := float(trial.results[-1].losses["loss"])):
-                        raise NonFiniteError(f"The loss was {loss}.", samples, "loss", to_cpu(part.batch))
-                    stage = "The backward pass"
-                    if backward and result.weight and not self._backward(trial, updater, result, update):
-                        raise NonFiniteError("A gradient was not finite.", samples, "loss", to_cpu(part.batch))
-        except Exception as error:
-            trial.error = step_error(stage, error, samples)
-            release(trial.error)
-            if is_poisoned(error):
-                raise trial.error from trial.error.__cause__
-        return trial
-
-    def _backward(self, trial: Trial, updater: Updater, result: Result, update: Any) -> bool:
-        theirs = {leaf: leaf.grad for leaf in (*leaves_under(result.losses["loss"]), *self.names)}
-        try:
-            for leaf in theirs:
-                leaf.grad = None
-            updater.backward(result, 1)
-            trial.reached |= {leaf for leaf in theirs if leaf.grad is not None}
-            is_finite = all_finite([each.grad for each in self.held_by(updater) if each.grad is not None])
-            if update and is_finite:
-                update(updater)
-            return is_finite or updater.stepper.dtype == torch.float16  # there, an overflow only lowers the scale
-        finally:
-            for leaf, gradient in theirs.items():
-                leaf.grad = gradient
-
-    @contextmanager
-    def _listening(self, trial: Trial, edit: Any) -> Iterator[None]:
-        def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            trial.watcher.depth += 1
-            if trial.entry is None:
-                trial.entry = copied(detached((args, kwargs)))
-                return edit((args, kwargs)) if edit else None
-
-        def after(*_: Any) -> None:
-            trial.watcher.depth -= 1
-
-        with ExitStack() as stack:
-            if not isinstance(self.model, torch.jit.ScriptModule):
-                stack.enter_context(self.model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                stack.enter_context(self.model.register_forward_hook(after))
-            yield
+        held = {updater: self.held_by(updater) for updater in self.updaters}
+        return try_batch(self.model, held, part.batch, samples, backward, **options)
 
     def output_for(self, entry: tuple[Any, Any]) -> torch.Tensor:
         "The model's main output for these arguments, with the same random draws each time. Call it in a `sandbox`."

@@ -18,11 +18,11 @@ from ..errors import ConfigError, NonFiniteError, counted, headline, step_error
 from ..optimizers import parameters_of
 from .check import CheckType, PreflightCheck, PreflightContext, preflight_check
 from .losses import against_chance
-from .probe import Probe, all_finite
-from .readers import seed_quietly
+from .probe import Probe
 from .report import CheckResult, Status
 from .sample import CannotApply, Part, spread
-from .undo import Undo, is_dense
+from .trial import all_finite
+from .undo import Undo, is_dense, seed_quietly
 from ..tree import map_leaves
 from ..update import Updater
 

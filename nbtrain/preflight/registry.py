@@ -22,7 +22,20 @@ from nbtrain.errors import (
     StepOutOfMemoryError,
     choose,
 )
-from . import augmentation, dry_run, flow, integrity, labels, losses, machine, parameters, rates, splits
+from nbtrain.preflight import (
+    augmentation,
+    classes,
+    dry_run,
+    flow,
+    giveaway,
+    integrity,
+    losses,
+    machine,
+    parameters,
+    ranges,
+    rates,
+    splits,
+)
 from .check import PreflightCheck, PreflightContext
 from .report import CheckResult, PreflightReport
 
@@ -129,10 +142,10 @@ class Preflight:
         "What `fit` runs."
         return cls(
             [
-                *(dry_run.data_loading, integrity.no_nan_values(), integrity.no_inf_values(), labels.label_range()),
+                *(dry_run.data_loading, integrity.no_nan_values(), integrity.no_inf_values(), ranges.label_range()),
                 *(parameters.optimizer_parameters, dry_run.training_step, dry_run.last_batch),
                 *(dry_run.validation_step, dry_run.metrics),
-                *(labels.label_balance(), labels.sorted_labels, labels.unseen_classes, labels.label_leak),
+                *(classes.label_balance(), classes.sorted_labels, classes.unseen_classes, giveaway.label_leak),
                 *(splits.split_overlap, splits.split_scale, splits.input_scale, splits.constant_inputs),
                 *(augmentation.data_mutation, augmentation.random_validation, augmentation.repeated_augmentation),
                 *(losses.normalized_dimension, losses.double_activation, losses.log_probabilities, losses.broadcast),

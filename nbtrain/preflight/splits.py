@@ -18,9 +18,9 @@ from nbtrain.preflight.check import (
     PreflightContext,
     data_check,
 )
+from .giveaway import is_serial
 from .integrity import constant_columns
-from .labels import is_serial
-from .readers import Loaded, base_of
+from .loaders import Loaded, base_of
 from .report import CheckResult
 from .sample import CannotApply, Sample, spread
 

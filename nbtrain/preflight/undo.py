@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import operator
 import os
+import random
 import sys
 import sysconfig
 import types
@@ -28,7 +29,7 @@ from .. import rng
 from ..copies import ATOMS
 
 # %% auto #0
-__all__ = ['is_own', 'is_dense', 'is_summable', 'Undo']
+__all__ = ['is_own', 'is_dense', 'is_summable', 'Undo', 'seed_quietly']
 
 # %% ../../nbs/preflight/undo.ipynb #dd456fed
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
@@ -223,3 +224,14 @@ class Undo:
                 yield
         finally:
             self.put_back()
+
+# %% ../../nbs/preflight/undo.ipynb #275d7d12
+def seed_quietly(seed: int) -> None:
+    "Seed every stream that is in use. Unlike `torch.manual_seed`, leave no order behind for an idle accelerator."
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
