@@ -132,6 +132,8 @@ def _has_exploded(losses: Sequence[float]) -> bool:
 
 def _losses(loop: Loop, rates: Sequence[float], bar: Any) -> list[float]:
     state, feed, (updater, _) = loop.state, loop.feed, loop.stride.phases[0]
+    for hook in loop.hooks.listeners.keys() - _SHAPING:  # such as the log's, which would never hear the fit begin
+        loop.hooks.listeners[hook].clear()
     for group in updater.optimizer.param_groups if not updater.rate else ():
         group["lr"] = 1.0
     start_training(state.model)

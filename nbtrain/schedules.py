@@ -75,9 +75,9 @@ def settings_of(optimizer: Optimizer) -> Settings:
 
 
 def put_back(optimizer: Optimizer, settings: Settings) -> None:
-    "Give the groups the `settings` that they had, and no others."
+    "Give the groups the `settings` that they had, and take away those that a scheduler has added."
     for group, own in zip(optimizer.param_groups, clone(settings)):
-        for key in group.keys() - own.keys() - {*_NOT_SETTINGS}:
+        for key in group.keys() - own.keys() - {*_NOT_SETTINGS, *optimizer.defaults}:  # a later torch may have more
             del group[key]
         group.update(own)
 

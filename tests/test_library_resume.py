@@ -95,10 +95,11 @@ def outcome(trainer):
 
 def test_the_list_is_complete():
     classes = {name for name in callbacks.__all__ if inspect.isclass(getattr(callbacks, name))}
-    assert classes - {"Callback", "CallbackGroup"} == {name.split()[0] for name in LIBRARY}
+    assert classes - {"Callback", "CallbackGroup", "Part"} == {name.split()[0] for name in LIBRARY}
 
 
 @every_callback
+@pytest.mark.filterwarnings("ignore:.*the code of PauseAt.after_losses has changed")  # only one attempt has that hook
 def test_interrupt_and_resume(name):
     fit(whole := trainer_with(name))
     cuts = [
@@ -160,7 +161,7 @@ def test_validating_more_often_changes_no_weight(name):
     for trainer, way in zip(trainers, ways):
         fit(trainer, **way)
         trainer.evaluate(batches())
-        trainer.predict(batches())
+        trainer.predict(batches(shuffle=False))
         assert_same(learned(trainer), learned(trainers[0]))
 
 

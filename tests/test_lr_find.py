@@ -9,9 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from nbtrain import Batches, Callback, ConfigError, Phase, Trainer, TrainingError
-from nbtrain.callbacks import EMA, ActivationPenalty, Mixup, WeightPenalty
-from nbtrain.callbacks.layer_stats import LayerStats
-from nbtrain.callbacks.rewind import Rewind
+from nbtrain.callbacks import EMA, ActivationPenalty, LayerStats, Mixup, Rewind, WeightPenalty
 from nbtrain.testing import same_weights, toy_data, toy_model
 
 

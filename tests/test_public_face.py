@@ -1,132 +1,28 @@
 """The public names and signatures are those of `public_face.txt`, and each is documented.
 
-To record an addition, run this file: `python tests/test_public_face.py`.
+scripts/public.py says what is public. To record an addition: `RECORD=1 pytest tests/test_public_face.py`.
 """
 
 import ast
 import dataclasses
 import enum
-import importlib
 import inspect
 import json
+import os
 import re
-import sys
 import textwrap
-from functools import cache, cached_property
 from pathlib import Path
 
 import pytest
 from fastcore.docments import docments
+from public import KINDS, NEVER_MADE, constructor, homes, is_public, members, public_things
 
-from nbtrain import Callback, cli, script
-from nbtrain.conditions import Condition
+from nbtrain import cli, script
 from nbtrain.preflight import Preflight
 
 RECORD = Path(__file__).with_name("public_face.txt")
 NOTEBOOKS = Path(__file__).parents[1] / "nbs"
 HEADING = "# What nbtrain promises to keep; all else is private. See test_public_face.py.\n"
-
-PACKAGES = "preflight checkpoint callbacks conditions metrics handwriting checks expectations script testing demo"
-# Types that are handed to the user, who has no need to import them.
-HANDED_OUT = """
-    history.History history.Series comparison.Comparison rate_finder.RateSweep errors.Failure preflight.trial.Trial
-"""
-# Attributes that `__init__` sets are private, except for these.
-ATTRIBUTES = {
-    "TrainingError": "message epoch step run",
-    "PreflightError": "report",
-    "DatasetError": "samples",
-    "StepError": "samples",
-    "NonFiniteError": "where batch",
-    "EventError": "failures",
-    "CheckpointError": "path",
-    "Batches": "rows batch_size shuffle",
-    "Checkpoint": "path step epoch",
-    "Preflight": "checks context",
-    "Series": "steps",
-    "Comparison": "runs best settings",
-    "TextImageFromTextTableDataset": "ids transcripts paths",
-    "CTCStep": "symbols loss",
-}
-# Members without an underscore, because nbtrain's other modules use them, that are private all the same.
-INTERNAL = {
-    "State": "learner loop started directions",
-    "Checkpoints": "prepare shelf",
-    "Last": "wants",
-    "Best": "wants directed",
-    "History": "add state_dict load_state_dict",
-    "PreflightContext": "found sample valid_sample",
-    "Trial": "watcher results reached entry",
-    "Condition": "children due start watches state_dict load_state_dict",
-    "WholeSet": "state_dict load_state_dict",
-    "Option": "kind read takes_several",
-}
-# What a callback or a condition defines for the trainer to call. `Callback` and `Condition` answer for it.
-PROTOCOL = {
-    *vars(Callback),
-    *("state_dict", "load_state_dict", "settings", "watches", "panel", "panel_title", "sets_rates"),
-    *("holds", "memory", "due", "start"),
-}
-
-
-@cache
-def public_things():
-    """Each public object by its full name. One that has two names is found under both."""
-    things = {}
-    for module in map(importlib.import_module, ["nbtrain", *(f"nbtrain.{name}" for name in PACKAGES.split())]):
-        things |= {f"{module.__name__}.{name}": getattr(module, name) for name in sorted(module.__all__)}
-    things |= {f"nbtrain.{name}": getattr(sys.modules["nbtrain"], name) for name in ("args", "Option")}  # lazy
-    for module, _, name in (each.rpartition(".") for each in HANDED_OUT.split()):
-        things[name] = getattr(importlib.import_module(f"nbtrain.{module}"), name)
-    return things
-
-
-def homes():
-    """Each public object, under the first of its names."""
-    first = {}
-    for name, thing in public_things().items():
-        first.setdefault(id(thing), (name, thing))
-    return dict(first.values())
-
-
-def is_ours(thing):
-    return thing.__module__.partition(".")[0] == "nbtrain"
-
-
-def is_public(thing):
-    return any(thing is each for each in public_things().values())
-
-
-def owners(kind):
-    """`kind` and its private bases; a public base answers for itself."""
-    covered = {base for parent in kind.__mro__[1:] if is_public(parent) for base in parent.__mro__}
-    return [base for base in kind.__mro__ if is_ours(base) and base not in covered]
-
-
-def members(kind):
-    """The public methods, properties and attributes of a class; an attribute stands as `None`."""
-    found = {}
-    for base in reversed(owners(kind)):
-        found |= dict.fromkeys(inspect.get_annotations(base))
-        for name, value in vars(base).items():
-            value = getattr(value, "__func__", value)
-            found[name] = value if inspect.isfunction(value) or isinstance(value, property | cached_property) else None
-    hidden = {*INTERNAL.get(kind.__name__, "").split()}
-    if kind not in (Callback, Condition) and any(
-        base.__name__.startswith("Callback") or base is Condition for base in kind.__mro__
-    ):
-        hidden |= PROTOCOL
-    found = {name: value for name, value in found.items() if name[0] != "_" and name not in hidden}
-    for name in ATTRIBUTES.get(kind.__name__, "").split():
-        if any(re.search(rf"\bself\.{name}\b[^=\n]*=", inspect.getsource(base)) for base in owners(kind)):
-            found[name] = None
-    return found
-
-
-def constructor(kind):
-    """The `__init__` that nbtrain gave `kind`, if any."""
-    owner = next(base for base in kind.__mro__ if "__init__" in vars(base))
-    return owner.__init__ if is_ours(owner) and not issubclass(kind, enum.Enum | Exception) else None
 
 
 class Text(str):
@@ -150,20 +46,10 @@ def lines_of(name, thing):
     init = None if thing.__name__ in NEVER_MADE else constructor(thing)
     yield name, signature(init) if init else ""
     for base in thing.__mro__[1:]:
-        if is_public(base) or (not is_ours(base) and base.__name__ in KINDS):
+        if base.__name__ in KINDS or (is_public(base) and issubclass(base, Exception)):
             yield f"{name} is a {base.__name__}", ""
     for member, value in members(thing).items():
         yield f"{name}.{member}", signature(value) if inspect.isfunction(value) else ""
-
-
-KINDS = ("ValueError", "KeyError", "UserWarning", "Mapping", "Sequence", "Module", "Dataset", "str")
-NEVER_MADE = {
-    "State",
-    "Run",
-    "Checkpoint",
-    "PreflightReport",
-    *(each.rpartition(".")[2] for each in HANDED_OUT.split()),
-}
 
 
 def face():
@@ -175,10 +61,10 @@ def face():
     for preset in ("default", "standard", "comprehensive"):
         lines |= {f"Preflight.{preset} has the check {name}": "" for name in getattr(Preflight, preset)().names}
     for command in cli._COMMANDS:
+        lines[f"$ nbtrain {command}"] = ""
         for action in cli._parser(command)._actions:
             if (word := (action.option_strings or [action.dest.upper()])[-1]) not in ("--help", "--pdb", "--xtra"):
                 lines[f"$ nbtrain {command} {word}"] = ""
-        lines[f"$ nbtrain {command}"] = ""
     return lines | {f"$ script.py --{name.replace('_', '-')}": "" for name in script.STANDARD}
 
 
@@ -220,13 +106,15 @@ def breaks(old, new):
 
 def test_no_promise_is_broken():
     found = breaks(read_record(), face())
-    assert not found, "\n".join([*found, f"This breaks users' code. If that is meant, edit {RECORD.name} by hand."])
+    assert not found, "\n".join([*found, f"This breaks users' code. If that is meant, delete the line from {RECORD.name}."])
 
 
 def test_additions_are_recorded():
+    if os.environ.get("RECORD") and not breaks(read_record(), face()):
+        RECORD.write_text(HEADING + "".join(f"{name}{text}\n" for name, text in face().items()), "utf8", newline="\n")
     old = read_record()
     added = [name + text for name, text in face().items() if old.get(name) != text]
-    advice = "Make these private, or promise to keep them: python tests/test_public_face.py"
+    advice = "Make these private, or promise to keep them: RECORD=1 pytest tests/test_public_face.py"
     assert not added, "\n".join([*added, advice])
 
 
@@ -301,9 +189,3 @@ def test_every_name_has_an_example():
     used = names_in_examples()
     lacking = [name for name in homes() if "." in name and name.rpartition(".")[2] not in used]
     assert not lacking, f"No example in nbs/ uses {', '.join(lacking)}"
-
-
-if __name__ == "__main__":
-    if broken := breaks(read_record(), face()):
-        sys.exit("\n".join([*broken, f"Nothing was recorded. To break a promise, delete its line from {RECORD.name}."]))
-    RECORD.write_text(HEADING + "".join(f"{name}{text}\n" for name, text in face().items()), "utf8", newline="\n")

@@ -24,14 +24,15 @@ def as_a_script(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["train.py"])
     monkeypatch.delitem(sys.modules, "IPython", raising=False)
     loggers = [logging.getLogger(), logging.getLogger("nbtrain.fit")]
-    before = [(each.handlers[:], each.level) for each in loggers]
+    before = [(each.handlers[:], each.level, each.propagate) for each in loggers]
     yield
     logging.captureWarnings(False)
-    for logger, (handlers, level) in zip(loggers, before):
+    for logger, (handlers, level, propagate) in zip(loggers, before):
         for handler in set(logger.handlers) - set(handlers):
             handler.close()
         logger.handlers[:] = handlers
         logger.setLevel(level)
+        logger.propagate = propagate
 
 
 def messages(text):
@@ -260,3 +261,9 @@ def test_a_spawned_worker_does_not_empty_the_log():
     Path("train.py").write_text(textwrap.dedent(script))
     subprocess.run([sys.executable, "train.py"], check=True)
     assert messages(Path("log").read_text()) == ["__main__", "__mp_main__"]
+
+
+def test_lr_find_writes_nothing_to_the_log():
+    args("--log-file train.log")
+    assert len(make_trainer().lr_find(batches(), high=0.1, steps=12).losses) == 12
+    assert Path("train.log").read_text() == ""

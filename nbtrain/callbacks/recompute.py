@@ -24,6 +24,11 @@ from ..state import State
 __all__ = ['recomputing', 'Recompute']
 
 # %% ../../nbs/callbacks/recompute.ipynb #41dbf65e
+_COMPILER_COUNTS_ONCE = (
+    torch.__version__ >= "2.13"
+)  # 2.6 counts a recomputed batch twice; this is the first seen not to
+
+
 class _SecondPass:
     "Undoes what the second forward pass does to running statistics. There may be a third."
 
@@ -41,8 +46,11 @@ def _checkpointed(norms: nn.Module, forward: Callable[..., Any], /, *inputs: Any
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     extra: dict[str, Any] = {}
-    if not torch.compiler.is_compiling() and any(norm.training for norm in norms.children()):  # a compiler sees to it
-        extra["context_fn"] = lambda: (nullcontext(), _SecondPass(norms))
+    if any(norm.training for norm in norms.children()):
+        if not torch.compiler.is_compiling():
+            extra["context_fn"] = lambda: (nullcontext(), _SecondPass(norms))
+        elif not _COMPILER_COUNTS_ONCE:
+            return torch.compiler.disable(_checkpointed)(norms, forward, *inputs, **options)
     # The tensors are passed too, for torch finds the devices whose random state it keeps among the arguments.
     tensors = [value for value in options.values() if isinstance(value, torch.Tensor)]
     return checkpoint(

@@ -98,8 +98,10 @@ def aspect_of(path: str | os.PathLike[str]) -> float:
     "The upright image's width over its height."
     with _opened(path) as image:
         exif = image.getexif() if image.format != "PNG" or "exif" in image.info else {}  # or a PNG is decoded whole
-        is_turned = exif.get(ExifTags.Base.Orientation, 1) > 4 and image.format != "TIFF"  # whose size is upright
-        return image.height / image.width if is_turned else image.width / image.height
+        width, height = image.size
+        if image.format == "TIFF":  # whose size some versions of Pillow have turned already
+            width, height = exif[ExifTags.Base.ImageWidth], exif[ExifTags.Base.ImageLength]
+        return height / width if exif.get(ExifTags.Base.Orientation, 1) > 4 else width / height
 
 # %% ../../nbs/handwriting/images.ipynb #2e99af65
 @dataclass

@@ -79,8 +79,8 @@ def label_leak(data: Any, context: PreflightContext) -> CheckResult:
         features = sample.column(path)
         if features.is_floating_point() and (found := _giveaway(sample, context, features.double(), target)):
             return CheckResult.warning(
-                f"Column {found[0]} of {sample.name(path)} gives the target away: the target explains {found[1]:.1%} "
-                "of its variance. The scores will be excellent, and mean nothing.",
+                f"Column {sample.title(path, found[0])} of {sample.name(path)} gives the target away: the target "
+                f"explains {found[1]:.1%} of its variance. The scores will be excellent, and mean nothing.",
                 {"column": found[0]},
                 "Drop that column, unless it is really known at the time of prediction.",
             )

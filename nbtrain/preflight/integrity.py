@@ -40,7 +40,7 @@ def sample_check(name: str, description: str, fn: Callable[[Sample, PreflightCon
 
 def places(sample: Sample, found: Found) -> str:
     "Where `found` is, in words."
-    named = [f"({row}, {sample.titles[column] if sample.titles else column})" for row, column in found.places]
+    named = [f"({row}, {sample.title(found.path, column)})" for row, column in found.places]
     return f"at (row, column) {', '.join(named)}{', ...' * (found.count > len(named))}"
 
 
@@ -163,7 +163,7 @@ def _constant(sample: Sample, context: PreflightContext) -> CheckResult:
         raise CannotApply("This needs two rows and a feature.")
     for path in sample.inputs:
         if columns := constant_columns(sample, path).nonzero()[:, 0].tolist():
-            names = listed([sample.titles[column] for column in columns] if sample.titles else columns)
+            names = listed([sample.title(path, column) for column in columns])
             message = f"In {sample.name(path)}, these columns have one value in {sample.extent}: {names}."
             return CheckResult.warning(message, {"columns": columns}, "Drop them, and do not divide by their spread.")
     return CheckResult.passed(f"Every feature varies in {sample.extent}.")

@@ -46,7 +46,9 @@ class Indexed(Sample):
         self.size, self.used = data.batch_size, np.arange(data.rows)
         self.order = np.random.default_rng(0).permutation(data.rows) if data.shuffle else self.used
         if type(data).take is Batches.take and all(map(is_dense, data.columns)):
-            self.whole = dict(zip((path for path, _ in leaves(data.take([0]))), (x.detach() for x in data.columns)))
+            paths = [path for path, _ in leaves(data.take([0]))]
+            self.whole = dict(zip(paths, (column.detach() for column in data.columns)))
+            self.titles = dict(zip(paths, getattr(data, "names", ())))
 
     @property
     def batches(self) -> int:

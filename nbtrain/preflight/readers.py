@@ -33,7 +33,7 @@ def _alone(data: Any) -> Sample | None:
         return Table({key: numbers_of(column) for key, column in data.items()}) if data else Sample([])
     if _is_array(data):
         table = Table(numbers_of(data))
-        table.titles = [str(title) for title in getattr(data, "columns", ())]
+        table.titles = {"": [str(title) for title in getattr(data, "columns", ())]}
         return table
     if isinstance(data, tuple) and data and _is_array(data[0]):
         return Table(tuple(map(numbers_of, data)))

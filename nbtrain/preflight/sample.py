@@ -79,7 +79,7 @@ class Sample:
     is_stacked = False  # whether the first dimension is known to count the samples
     whole: Mapping[str, torch.Tensor] | None = None  # the columns, where they are in memory
     rows: Any = None  # the rows of `whole` that are used; None for all
-    titles: Sequence[str] = ()  # of a table's columns
+    titles: Mapping[str, Sequence[str] | None] = {}  # of the features of a column that was a DataFrame, by path
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -214,6 +214,10 @@ class Sample:
     def holding(self, row: Any) -> Part:
         "A batch that holds `row`."
         return next(part for part in self.parts if row in part.rows)
+
+    def title(self, path: str, feature: Any) -> Any:
+        "What to call one feature of a column: its name in a DataFrame, or else its number."
+        return titles[feature] if (titles := self.titles.get(path)) else feature
 
     def name(self, path: str) -> str:
         "What to call a column in a message."

@@ -133,10 +133,10 @@ def split_scale(data: Any, context: PreflightContext) -> CheckResult:
             if not (differs or drifts) and train.columns[path].ndim == 2 and ours.shape[1] == theirs.shape[1]:
                 varied = [(each != each.median(0).values).double().mean(0) > 0.8 for each in (ours, theirs)]
                 is_varied = varied[0] & varied[1]  # not a flag, nor mostly zero
-                for column in (
-                    (_differs(ours[..., None], theirs[..., None], 4, 6) & is_varied).nonzero()[:1, 0].tolist()
-                ):
-                    differs, ours, theirs, what = True, ours[:, column], theirs[:, column], f"column {column} of {what}"
+                odd = _differs(ours[..., None], theirs[..., None], 4, 6) & is_varied
+                for column in odd.nonzero()[:1, 0].tolist():
+                    differs, ours, theirs = True, ours[:, column], theirs[:, column]
+                    what = f"column {train.title(path, column)} of {what}"
             if differs:
                 figures = [float(figure) for each in (ours, theirs) for figure in (each.mean(), each.std())]
                 return CheckResult.warning(
