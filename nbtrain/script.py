@@ -22,6 +22,7 @@ from fastcore.basics import str2bool
 
 from . import rng
 from .devices import pick_device
+from .display.text import printable
 from .errors import ConfigError, listed
 from .logs import LEVELS, MODES, setup_logging
 
@@ -270,5 +271,5 @@ def args(
     if chosen.seed is not None:  # now, so that it covers the model's initialisation too
         rng.seed_all(chosen.seed)
     if chosen.print_args:
-        print(chosen, flush=True)
+        print(printable(str(chosen)), flush=True)
     return chosen

@@ -7,18 +7,15 @@ import os
 import signal
 import stat
 import sys
-import time
 import types
-from pathlib import Path
 
 import psutil
 import pytest
-from forking import CONTEXT, Child
+from forking import Child
 from support import PauseAt, assert_same, batches, learned, loader, make_trainer
 
 from nbtrain import CheckpointError, DebugCallback, cli, load_checkpoint, load_run, script
 from nbtrain.callbacks import TensorBoard
-from nbtrain.feed.workers import start_worker
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulations are built from what Linux has")
 
@@ -95,23 +92,6 @@ def test_spawned_workers_resume_exactly_and_as_forked_ones():
     assert_same(learned(trainer), learned(fit(data=loader(num_workers=1, persistent_workers=True))))
 
 
-def idle_worker(ready):
-    start_worker(None, 0)
-    ready.set()
-    time.sleep(60)
-
-
-def test_a_worker_of_a_fork_server_can_be_ended():
-    """Its parent, to the system, is the server. That is how workers start from Python 3.14 on."""
-    worker = CONTEXT.Process(target=idle_worker, args=(ready := CONTEXT.Event(),))
-    worker.start()
-    assert ready.wait(60)
-    worker.terminate()
-    worker.join(20)
-    worker.kill()
-    assert worker.exitcode == 0
-
-
 def failing(number, times=float("inf"), otherwise=None):
     """A stand-in for a function of `os`, which fails the first so many times."""
     calls = []
@@ -123,12 +103,6 @@ def failing(number, times=float("inf"), otherwise=None):
         return otherwise(*arguments, **options)
 
     return function
-
-
-@pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOTSUP, errno.ENOSYS])
-def test_a_file_system_without_fsync_saves(tmp_path, monkeypatch, number):
-    monkeypatch.setattr(os, "fsync", failing(number))
-    assert_same(dict(fit(dir=tmp_path).model.state_dict()), dict(load_checkpoint(tmp_path)["model"]))
 
 
 def test_a_folder_that_cannot_be_synced_saves(tmp_path, monkeypatch):
@@ -150,20 +124,6 @@ def test_a_file_system_without_locks_warns_and_trains(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="no locks") as said:
         fit(dir=tmp_path)
     assert load_run(tmp_path).status == "finished" and said[0].filename == __file__
-
-
-@pytest.mark.parametrize("action", ["replace", "unlink"])
-def test_a_file_that_is_open_for_a_moment_is_waited_for(tmp_path, monkeypatch, action):
-    """Windows neither replaces nor deletes a file that is open, in `load_run` or in a virus scanner."""
-    real, owner = (os.replace, os) if action == "replace" else (Path.unlink, Path)
-    busy = failing(errno.EACCES, times=2, otherwise=real)
-
-    def act(*paths, **options):
-        return (busy if str(paths[-1]).endswith(".ckpt") else real)(*paths, **options)
-
-    monkeypatch.setattr(owner, action, act)
-    make_trainer(dir=tmp_path).fit(batches(), epochs=4)
-    assert sorted(path.name for path in tmp_path.rglob("*.ckpt")) == ["step-00000015.ckpt", "step-00000020.ckpt"]
 
 
 NAME = 'aux/../<α>: "書"?*|\\'

@@ -106,7 +106,7 @@ def breaks(old, new):
 
 def test_no_promise_is_broken():
     found = breaks(read_record(), face())
-    assert not found, "\n".join([*found, f"This breaks users' code. If that is meant, delete the line from {RECORD.name}."])
+    assert not found, "\n".join([*found, f"This breaks users' code. If it is meant, delete it in {RECORD.name}."])
 
 
 def test_additions_are_recorded():

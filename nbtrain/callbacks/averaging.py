@@ -5,7 +5,6 @@
 # %% ../../nbs/callbacks/averaging.ipynb #48eba84d
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.optim import swa_utils
 from .kit import declared, within
 from .shadow import Average
 from ..conditions import Condition, Every
-from ..errors import ConfigError, positive
+from ..errors import ConfigError, positive, warn
 from ..state import State
 
 # %% auto #0
@@ -104,7 +103,7 @@ class SWA(Average):
         super()._end(state)
         if state.status == "finished" and self.counts.get("", 0) < 2:
             advice = "Lower start=, or take them more often, as with when=Every(steps=100)."
-            warnings.warn(f"SWA had nothing to average: it took the weights less than twice. {advice}", stacklevel=1)
+            warn(f"SWA had nothing to average: it took the weights less than twice. {advice}")
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "when": self.when.state_dict()}

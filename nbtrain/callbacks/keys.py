@@ -5,11 +5,10 @@
 # %% ../../nbs/callbacks/keys.ipynb #c17b138d
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterable
 
 from ..callback import Callback
-from ..errors import ConfigError, suggest
+from ..errors import ConfigError, suggest, warn
 from ..state import State
 
 # %% auto #0
@@ -43,7 +42,7 @@ class KeyCheck(Callback):
             self.is_checked = True
             if self.missing[0] not in self.may_come_later:
                 raise ConfigError(problem)
-            warnings.warn(problem, stacklevel=1)
+            warn(problem)
 
     def on_batch_end(self, state: State) -> None:
         if self.missing and "step" in state.history:  # the first point was in mid-epoch

@@ -5,7 +5,6 @@
 # %% ../../nbs/callbacks/penalties.ipynb #d375fb59
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from ..callback import Callback
 from .kit import check_names, declared, modules_named, optimizers_of, parameters_named, within
-from ..errors import ConfigError, listed
+from ..errors import ConfigError, listed, warn
 from ..optimizers import parameters_of
 from ..state import State
 from ..steps import is_summed
@@ -179,4 +178,4 @@ class ActivationPenalty(Penalty):
     def on_train_end(self, state: State) -> None:
         self._let_go()
         if state.status == "finished" and self._has_seen is False:
-            warnings.warn(f"ActivationPenalty did nothing: {listed(self.names)} never ran in training.", stacklevel=1)
+            warn(f"ActivationPenalty did nothing: {listed(self.names)} never ran in training.")

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import statistics
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -16,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from ..callback import Callback
 from .kit import declared
-from ..errors import ConfigError, NonFiniteError, counted, positive
+from ..errors import ConfigError, NonFiniteError, counted, positive, warn
 from ..state import State
 
 # %% auto #0
@@ -84,7 +83,7 @@ class Rewind(Callback):
         elif trouble and not self.has_warned:
             self.has_warned = True
             state.note("spike", f"{trouble} {self._used_up()}")
-            warnings.warn(f"At step {state.step}: {state.events[-1]['message']}", stacklevel=1)
+            warn(f"At step {state.step}: {state.events[-1]['message']}")
         elif not trouble and (is_due or state.epoch_done or state.step == state.total_steps):
             try:
                 state.learner.check()  # before a kept state, or the validation, meets an update that overflowed

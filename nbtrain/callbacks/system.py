@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import statistics
 import time
-import warnings
 from contextlib import suppress
 
 import torch
 
 from ..callback import Callback
+from ..errors import warn
 from ..state import State
 
 # %% auto #0
@@ -46,7 +46,7 @@ class SystemUse(Callback):
             self._next_sample = time.perf_counter() + 1
         except Exception as error:  # no NVML, or a device that does not say
             self._next_sample = None
-            warnings.warn(f"system/gpu_percent is not logged. Is nvidia-ml-py installed? {error}", stacklevel=1)
+            warn(f"system/gpu_percent is not logged. Is nvidia-ml-py installed? {error}")
 
     def on_valid_end(self, state: State) -> None:
         if self._points == (points := len(state.history.get("step", ()))):

@@ -5,7 +5,6 @@
 # %% ../../nbs/handwriting/ctc.ipynb #a8518e3d
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import Any
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from ..errors import choose, listed, require
+from ..errors import choose, listed, require, warn
 from ..metrics import ratio_metric
 from ..tree import outline
 
@@ -99,9 +98,7 @@ class CTCLoss(nn.Module):
     def _warn(self, left_out: Sequence[Any]) -> None:
         if new := [name for name in left_out if name not in self._named]:
             self._named |= {*new}
-            warnings.warn(
-                f"CTC leaves out samples with too few frames for their labels: {listed(new, 64)}.", stacklevel=1
-            )
+            warn(f"CTC leaves out samples with too few frames for their labels: {listed(new, 64)}.", is_local=True)
 
 # %% ../../nbs/handwriting/ctc.ipynb #fda8fdd0
 def greedy_decode(

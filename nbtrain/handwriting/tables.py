@@ -6,13 +6,12 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
 
-from ..errors import DatasetError, choose, counted, headline
+from ..errors import DatasetError, choose, counted, headline, warn
 from .images import IMG_EXTENSIONS, Finder, aspect_of, open_image
 from .lines import TableError, name_of, numbered_lines
 
@@ -53,7 +52,7 @@ class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
             advice = 'Mend the table, or leave them out with on_bad="skip".'
             raise TableError(f"{counted(len(problems), 'row')} cannot be used:{report}\n{advice}")
         if problems:
-            warnings.warn(f"Left out {counted(len(problems), 'row')}:{report}", stacklevel=2)
+            warn(f"Left out {counted(len(problems), 'row')}:{report}")
 
     def _add(self, number: int, line: str, find: Finder) -> str | None:
         id, _, transcript = line.partition(" ")
