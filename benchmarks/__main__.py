@@ -5,7 +5,7 @@ import sys
 import time
 from dataclasses import astuple
 
-from benchmarks.figures import table
+from benchmarks.figures import Section, table
 from benchmarks.importing import importing
 from benchmarks.live import live
 from benchmarks.long_run import long_run
@@ -51,20 +51,24 @@ def parse() -> tuple[list[str], Setting]:
     return parts, Setting(**options)
 
 
+def report(setting: Setting, sections: list[Section]) -> str:
+    targets = [astuple(target) for section in sections for target in section.targets]
+    texts = {"Targets": table(("What", "Target", "Measured", "Verdict"), targets) if targets else ""}
+    texts |= {section.title: section.text for section in sections}
+    return "\n\n".join([setting.describe(), *(f"### {title}\n\n{text}" for title, text in texts.items() if text)])
+
+
 def main() -> None:
     parts, setting = parse()
     setting.apply()
-    print(setting.describe(), end="\n\n", flush=True)
-    targets = []
-    for name in parts:
-        start = time.monotonic()
-        section = PARTS[name](setting)
-        targets += section.targets
-        if section.text:
-            print(f"### {section.title}\n\n{section.text}\n", flush=True)
-        print(f"({name} took {time.monotonic() - start:.0f} s)", file=sys.stderr)
-    if targets:
-        print("### Targets\n\n" + table(("What", "Target", "Measured", "Verdict"), map(astuple, targets)))
+    sections = []
+    try:
+        for name in parts:
+            start = time.monotonic()
+            sections.append(PARTS[name](setting))
+            print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+    finally:  # a part that fails does not take the others' figures with it
+        print(report(setting, sections))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ website:
       - logs.ipynb
       - loop.ipynb
       - main.ipynb
-      - measurements.ipynb
+      - performance.ipynb
       - metric_state.ipynb
       - metrics.ipynb
       - modes.ipynb
