@@ -235,6 +235,7 @@ def test_a_recogniser_resumes_exactly_and_names_a_narrow_line_once(tmp_path, lin
 
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", DeprecationWarning)  # from Python 3.12 on, of forking beside a thread
         expected = script(tmp_path / "smooth")
         preflight, loss = (str(warning.message) for warning in said)
         with pytest.raises(KeyboardInterrupt):

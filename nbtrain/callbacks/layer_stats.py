@@ -22,6 +22,7 @@ from ..devices import read
 from ..display.charts import Chart, Curve, thin
 from ..errors import ConfigError, listed, positive, suggest
 from ..history import History, Series
+from ..optimizers import parameters_of
 from ..state import State
 
 if TYPE_CHECKING:
@@ -203,7 +204,7 @@ class LayerStats(Callback):
             return
         self._is_good = True
         # With phases, a loss may reach parameters that are not its own to train.
-        trained = {p for group in state.optimizer.param_groups for p in group["params"]} if state.phase else None
+        trained = set(parameters_of(state.optimizer)) if state.phase else None
         for name, (_, parameters) in self._watched.items():
             if own := [p for p in parameters if p.grad is not None and (trained is None or p in trained)]:
                 self._sample[f"gradient/{name}"] = _norm([p.grad for p in own if p.grad is not None])

@@ -46,7 +46,7 @@ class TensorBoard(Callback):
             self._writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter(str(folder), purge_step=0)
         self._written: dict[str, int] = {}
         self._events = 0
-        settings = json.dumps({key: each for key, each in state.loop.settings.items() if key != "layers"}, indent=2)
+        settings = json.dumps({key: each for key, each in state.settings.items() if key != "layers"}, indent=2)
         self._writer.add_text("settings", f"```\n{settings}\n```", state.first_step)
 
     def _write(self, state: State) -> None:
