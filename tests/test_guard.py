@@ -92,9 +92,8 @@ def test_after_the_data_is_repaired_the_fit_resumes_as_if_it_had_been_good(preci
     data, good, trainer = spoiled(20), guarded(precision=precision), guarded(precision=precision)
     with pytest.raises(NonFiniteError):
         trainer.fit(data, epochs=2)
-    for parts in vars(data).values():
-        for part in parts if isinstance(parts, tuple | list) else ():
-            part.copy_(toy_data(48)[not part.is_floating_point()])
+    for part, sound in zip(data.columns, toy_data(48), strict=True):
+        part.copy_(sound)
     assert numbers(trainer.resume()) == numbers(good.fit(spoiled(), epochs=2))
     assert_same(learned(trainer), learned(good))
 

@@ -1,0 +1,39 @@
+"""A long fit keeps its history and nothing else."""
+
+import gc
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from nbtrain import Batches, DebugCallback, Trainer, accuracy
+from nbtrain.checkpoint.keeper import Checkpoints
+from nbtrain.display import live
+from nbtrain.display.widget import Widget
+from nbtrain.testing import toy_data
+from nbtrain.tree import leaves
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_only_the_history_grows(has_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "publish", lambda *arguments, **options: None)
+    monkeypatch.setattr(Widget, "_draw_curves", lambda *arguments: None)  # matplotlib's caches fill slowly
+    blocks = []
+
+    def count(state):
+        if state.epoch in (5, 25):
+            for keeper in state.loop.hooks.callbacks.values():
+                if isinstance(keeper, Checkpoints):
+                    keeper.shelf.wait()
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+
+    callbacks = [DebugCallback("on_epoch_end", count), Widget()]
+    options = {"metrics": {"acc": accuracy}, "dir": tmp_path if has_folder else None, "progress": False}
+    trainer = Trainer(torch.nn.Linear(4, 3), F.cross_entropy, callbacks=callbacks, preflight=False, **options)
+    run = trainer.fit(Batches(*toy_data(), batch_size=2, shuffle=True), [toy_data(seed=1)], epochs=25)
+    steps = len(run.history["step/loss"])
+    assert blocks[1] - blocks[0] < 0.8 * steps / 2  # one object kept at each step would be twice this
+    assert sum(sys.getsizeof(each.steps) + sys.getsizeof(each.values) for each in run.history.values()) < 50 * steps
+    assert sum(getattr(leaf, "nbytes", 8) for _, leaf in leaves(run.last["history"])) < 25 * steps
