@@ -5,7 +5,6 @@ import inspect
 import io
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ Costs = dict[str, list[Cost]]
 
 
 def race(setting: Setting, workload: Workload, data: Any, entrants: Mapping[str, loops.Loop], rounds: int) -> Costs:
-    """Each entrant's costs, after a few steps that pay for imports, caches and compiling."""
+    """Each entrant's costs, after an epoch that pays for imports, caches and compiling."""
 
     def run(loop: loops.Loop) -> Cost:
         train = partial(loop, workload.model(), data, EPOCHS, setting.device)
@@ -33,7 +32,7 @@ def race(setting: Setting, workload: Workload, data: Any, entrants: Mapping[str,
 
     with contextlib.redirect_stdout(io.StringIO()):
         for loop in entrants.values():
-            loop(workload.model(), list(islice(data, 3)), 1, setting.device)
+            loop(workload.model(), data, 1, setting.device)
         return interleaved({name: partial(run, loop) for name, loop in entrants.items()}, setting.repeats(rounds))
 
 
