@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test bench browser lint drift export edit outputs setup
+.PHONY: demo test docs package bench browser lint drift export edit outputs setup
 
 demo: .venv/.demo
 	@$(BIN)/nbtrain demo
@@ -13,6 +13,12 @@ test: .venv/.dev
 
 browser: .venv/.dev .venv/.browser
 	$(BIN)/pytest tests/test_browser.py
+
+docs: .venv/.dev
+	$(BIN)/python scripts/docs.py $(NB)
+
+package: .venv/.dev
+	$(BIN)/python scripts/check_package.py $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,154 +1,129 @@
+# `auto:` stands for the notebooks that match it and have no other place. `make test` fails if one is left out.
 website:
   sidebar:
     contents:
-      - index.ipynb
-      - assembly.ipynb
-      - batches.ipynb
-      - blame.ipynb
-      - budget.ipynb
-      - callback.ipynb
-      - checks.ipynb
-      - cli.ipynb
-      - comparison.ipynb
-      - conditions.ipynb
-      - copies.ipynb
-      - demo.ipynb
-      - devices.ipynb
-      - errors.ipynb
-      - expectations.ipynb
-      - fitting.ipynb
-      - guard.ipynb
-      - history.ipynb
-      - learner.ipynb
-      - logs.ipynb
-      - loop.ipynb
-      - main.ipynb
-      - performance.ipynb
-      - metric_state.ipynb
-      - metrics.ipynb
-      - modes.ipynb
-      - optimizers.ipynb
-      - own_loss.ipynb
-      - package.ipynb
-      - rate_finder.ipynb
-      - replay.ipynb
-      - resuming.ipynb
-      - rng.ipynb
-      - run.ipynb
-      - schedules.ipynb
-      - script.ipynb
-      - settings.ipynb
-      - signals.ipynb
-      - state.ipynb
-      - steps.ipynb
-      - stride.ipynb
-      - tally.ipynb
-      - testing.ipynb
-      - tracing.ipynb
-      - trainer.ipynb
-      - tree.ipynb
-      - update.ipynb
-      - validation.ipynb
-      - section: callbacks
+      - text: Overview
+        href: index.ipynb
+      - getting_started.ipynb
+      - section: Tutorials
         contents:
-          - callbacks/averaging.ipynb
-          - callbacks/early_stopping.ipynb
-          - callbacks/freezing.ipynb
-          - callbacks/gradients.ipynb
-          - callbacks/hook.ipynb
-          - callbacks/keys.ipynb
-          - callbacks/kit.ipynb
-          - callbacks/layer_stats.ipynb
-          - callbacks/mixup.ipynb
-          - callbacks/penalties.ipynb
-          - callbacks/rates.ipynb
-          - callbacks/recompute.ipynb
-          - callbacks/rewind.ipynb
-          - callbacks/system.ipynb
-          - callbacks/tensorboard.ipynb
-        href: callbacks/index.ipynb
-      - section: checkpoint
+          - auto: tutorials/*
+      - section: Guides
         contents:
-          - checkpoint/folder.ipynb
-          - checkpoint/format.ipynb
-          - checkpoint/keeper.ipynb
-          - checkpoint/memory.ipynb
-          - checkpoint/plain.ipynb
-          - checkpoint/record.ipynb
-          - checkpoint/retention.ipynb
-          - checkpoint/savers.ipynb
-          - checkpoint/shelf.ipynb
-          - checkpoint/store.ipynb
-        href: checkpoint/index.ipynb
-      - section: display
-        contents:
-          - display/charts.ipynb
-          - display/journal.ipynb
-          - display/kernel.ipynb
-          - display/live.ipynb
-          - display/pace.ipynb
-          - display/page.ipynb
-          - display/pictures.ipynb
-          - display/plots.ipynb
-          - display/story.ipynb
-          - display/summary.ipynb
-          - display/text.ipynb
-          - display/widget.ipynb
-        href: display/index.ipynb
-      - section: feed
-        contents:
-          - feed/base.ipynb
-          - feed/identity.ipynb
-          - feed/indexed.ipynb
-          - feed/streams.ipynb
-          - feed/workers.ipynb
-        href: feed/index.ipynb
-      - section: guides
-        contents:
-          - guides/callbacks.ipynb
-          - guides/mistakes.ipynb
-          - guides/nans.ipynb
           - guides/notebook.ipynb
-          - guides/phases.ipynb
-          - guides/scripts.ipynb
-      - section: handwriting
+          - text: Preflight
+            href: guides/mistakes.ipynb
+          - guides/nans.ipynb
+          - guides/resume.ipynb
+          - guides/callbacks.ipynb
+          - auto: guides/*
+          - guides/coming_from.ipynb
+      - section: Reference
         contents:
-          - handwriting/batching.ipynb
-          - handwriting/checks.ipynb
-          - handwriting/ctc.ipynb
-          - handwriting/images.ipynb
-          - handwriting/lines.ipynb
-          - handwriting/recogniser.ipynb
-          - handwriting/symbols.ipynb
-          - handwriting/tables.ipynb
-        href: handwriting/index.ipynb
-      - section: preflight
+          - reference.ipynb
+          - trainer.ipynb
+          - run.ipynb
+          - history.ipynb
+          - comparison.ipynb
+          - rate_finder.ipynb
+          - feed/index.ipynb
+          - batches.ipynb
+          - steps.ipynb
+          - metrics.ipynb
+          - schedules.ipynb
+          - conditions.ipynb
+          - checks.ipynb
+          - expectations.ipynb
+          - errors.ipynb
+          - script.ipynb
+          - section: Callbacks
+            contents:
+              - callbacks/index.ipynb
+              - callback.ipynb
+              - state.ipynb
+              - auto: callbacks/*
+          - section: Checkpoints
+            contents:
+              - checkpoint/index.ipynb
+              - checkpoint/keeper.ipynb
+              - checkpoint/retention.ipynb
+              - checkpoint/store.ipynb
+              - checkpoint/savers.ipynb
+              - checkpoint/format.ipynb
+          - section: Preflight
+            contents:
+              - preflight/index.ipynb
+              - preflight/registry.ipynb
+              - preflight/check.ipynb
+              - preflight/report.ipynb
+          - section: Handwriting
+            contents:
+              - handwriting/index.ipynb
+              - auto: handwriting/*
+          - compatibility.ipynb
+      - performance.ipynb
+      - limits.ipynb
+      - text: "---"
+      # The last section's pages show the package's code. Elsewhere it is folded away.
+      - section: The source
         contents:
-          - preflight/augmentation.ipynb
-          - preflight/check.ipynb
-          - preflight/dry_run.ipynb
-          - preflight/flow.ipynb
-          - preflight/gate.ipynb
-          - preflight/integrity.ipynb
-          - preflight/labels.ipynb
-          - preflight/losses.ipynb
-          - preflight/machine.ipynb
-          - preflight/parameters.ipynb
-          - preflight/probe.ipynb
-          - preflight/rates.ipynb
-          - preflight/readers.ipynb
-          - preflight/registry.ipynb
-          - preflight/report.ipynb
-          - preflight/sample.ipynb
-          - preflight/splits.ipynb
-          - preflight/undo.ipynb
-          - preflight/watch.ipynb
-        href: preflight/index.ipynb
-      - section: tutorials
-        contents:
-          - tutorials/01_images.ipynb
-          - tutorials/02_table.ipynb
-          - tutorials/03_finetuning.ipynb
-          - tutorials/04_language_model.ipynb
-          - tutorials/05_gan.ipynb
-          - tutorials/06_handwriting.ipynb
+          - CONTRIBUTING.md
+          - section: Entry
+            contents:
+              - package.ipynb
+              - cli.ipynb
+              - main.ipynb
+              - logs.ipynb
+              - demo.ipynb
+              - testing.ipynb
+              - auto: launching/*
+          - section: Front door
+            contents:
+              - assembly.ipynb
+              - fitting.ipynb
+              - resuming.ipynb
+              - settings.ipynb
+          - section: Callbacks
+            contents:
+              - callbacks/kit.ipynb
+              - callbacks/keys.ipynb
+          - section: Checkpoints
+            contents:
+              - auto: checkpoint/*
+          - section: Preflight
+            contents:
+              - auto: preflight/*
+          - section: Display
+            contents:
+              - display/index.ipynb
+              - auto: display/*
+          - section: Engine
+            contents:
+              - loop.ipynb
+              - stride.ipynb
+              - update.ipynb
+              - guard.ipynb
+              - blame.ipynb
+              - replay.ipynb
+              - tracing.ipynb
+              - own_loss.ipynb
+              - validation.ipynb
+              - learner.ipynb
+              - optimizers.ipynb
+              - modes.ipynb
+              - budget.ipynb
+              - signals.ipynb
+              - auto: feed/*
+              - auto: parallel/*
+          - section: Vocabulary
+            contents:
+              - tally.ipynb
+              - metric_state.ipynb
+          - section: Ground
+            contents:
+              - rng.ipynb
+              - tree.ipynb
+              - copies.ipynb
+              - devices.ipynb
+              - world.ipynb
+              - shards.ipynb

@@ -1,0 +1,110 @@
+"""The Markdown of a public name's entry in the reference. `public.py` says what is public."""
+
+import ast
+import dataclasses
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import public
+from fastcore.docments import docments
+
+
+def anchor(name: str) -> str:
+    return "api-" + name.replace(".", "-")
+
+
+def docstring(thing: Any) -> str:
+    """Its own docstring, never an inherited one or the one that a dataclass makes up."""
+    written = thing.__doc__ or ""
+    is_made_up = dataclasses.is_dataclass(thing) and written.startswith(f"{thing.__name__}(")
+    return "" if is_made_up else inspect.cleandoc(written)
+
+
+def summary(thing: Any) -> str:
+    return docstring(thing).partition("\n\n")[0]
+
+
+def table(heading: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    def cell(text: str) -> str:
+        pieces = " ".join(text.split()).split("`")
+        return "`".join(piece if number % 2 else piece.replace("|", r"\|") for number, piece in enumerate(pieces))
+
+    lines = [heading, ("---",) * len(heading), *rows] if rows else []
+    return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines)
+
+
+class _Written(str):
+    __repr__ = str.__str__
+
+
+def _call(name: str, function: Any, notes: dict[str, str | None]) -> tuple[str, str]:
+    """The signature, and the table of parameters if any has a comment."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
+    shown, rows = [], []
+    for each in parameters:
+        default = each.default if each.default is each.empty else _Written(_written(each.default))
+        shown.append(each.replace(annotation=each.empty, default=default))
+        kind = each.annotation if isinstance(each.annotation, str) else inspect.formatannotation(each.annotation)
+        rows.append((f"`{shown[-1]}`", f"`{kind}`" * (each.annotation is not each.empty), notes.get(each.name) or ""))
+    line = name + str(inspect.Signature(shown))
+    line = textwrap.fill(line, 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    return f"```python\n{line}\n```", table(("Parameter", "Type", "Meaning"), rows * any(row[2] for row in rows))
+
+
+def _written(default: Any) -> str:
+    return "..." if repr(default) == "<factory>" else getattr(default, "__name__", None) or repr(default)
+
+
+def _function(name: str, function: Any) -> list[str]:
+    signature, parameters = _call(name, function, docments(function, args_kwargs=True))
+    return [signature, docstring(function), parameters]
+
+
+def _comments(kind: type) -> dict[str, str]:
+    """The comment on the line that sets each attribute."""
+    code = "\n".join(inspect.getsource(base) for base in reversed(public.owners(kind)))
+    return dict(re.findall(r"^(?:    | +self\.)(\w+)(?::| =)[^#\n]*  # (.*)", code, re.M))
+
+
+def _class(name: str, kind: type) -> Iterator[str]:
+    init, members, notes = public.constructor(kind), public.members(kind), _comments(kind)
+    if init is None or name in public.NEVER_MADE:
+        yield docstring(kind)
+    else:
+        own = notes if init.__code__.co_filename.startswith("<") else docments(init, args_kwargs=True)  # a dataclass
+        signature, parameters = _call(name, init, own)
+        yield from (signature, docstring(kind), parameters)
+        members = {key: each for key, each in members.items() if each or key not in inspect.signature(init).parameters}
+    if bases := [base.__name__ for base in kind.__mro__[1:] if public.is_public(base)]:
+        yield f"It is a kind of `{bases[0]}`."
+    methods = {key: each for key, each in members.items() if inspect.isfunction(each)}
+    others = {
+        key: docstring(each) if each else notes.get(key, "") for key, each in members.items() if key not in methods
+    }
+    if any(others.values()):
+        yield table(("Attribute", "Is"), [(f"`{key}`", text) for key, text in others.items()])
+    elif others:
+        yield f"Attributes: {', '.join(f'`{key}`' for key in others)}."
+    for key, method in methods.items():
+        yield from (f"### `{name}.{key}` {{#{anchor(f'{name}.{key}')}}}", *_function(key, method))
+
+
+def entry(name: str, thing: Any, package: str) -> str:
+    """The signature, docstring, parameters and members of one public name."""
+    head = [f"## `{name}` {{#{anchor(name)}}}", f"`from {package} import {name}`" if package else ""]
+    return "\n\n".join(filter(None, [*head, *(_class if inspect.isclass(thing) else _function)(name, thing)]))
+
+
+def defined(source: str) -> Iterator[str]:
+    """The names that a cell defines."""
+    for node in ast.parse(source).body:
+        targets = node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]
+        yield from [node.name] if hasattr(node, "name") else [each.id for each in targets if isinstance(each, ast.Name)]
+
+
+def used(source: str) -> set[str]:
+    """The names that a cell reads; an import alone does not count."""
+    return {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
