@@ -29,7 +29,7 @@ for module in pkgutil.walk_packages(nbtrain.__path__, "nbtrain."):
 
 def run(*command: str | Path, cwd: Path, fails: bool = False) -> str:
     """What the command printed. It finds the programs of `cwd`'s environment first, and nothing of the checkout."""
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
     environment["PATH"] = f"{cwd / 'env' / 'bin'}{os.pathsep}{environment['PATH']}"
     done = subprocess.run(
         command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -55,7 +55,7 @@ def build() -> Path:
 
 def use(url: str, folder: Path) -> None:
     venv.create(folder / "env", with_pip=True)
-    install = ("python", "-m", "pip", "install", "--constraint", ROOT / "constraints.txt")
+    install = ("python", "-m", "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt")
     run(*install, f"nbtrain @ {url}", cwd=folder)
     run("python", "-c", IMPORT_ALL, cwd=folder)
     refusal = run("nbtrain", "demo", cwd=folder, fails=True)

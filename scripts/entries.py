@@ -36,6 +36,16 @@ def table(heading: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
     return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in lines)
 
 
+def _heading(name: str, level: int) -> str:
+    return f"{'#' * level} `{name}` {{#{anchor(name)}}}"
+
+
+def _type(annotation: Any) -> str:
+    if annotation in (None, inspect.Parameter.empty):
+        return ""
+    return f"`{annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)}`"
+
+
 class _Written(str):
     __repr__ = str.__str__
 
@@ -47,8 +57,7 @@ def _call(name: str, function: Any, notes: dict[str, str | None]) -> tuple[str, 
     for each in parameters:
         default = each.default if each.default is each.empty else _Written(_written(each.default))
         shown.append(each.replace(annotation=each.empty, default=default))
-        kind = each.annotation if isinstance(each.annotation, str) else inspect.formatannotation(each.annotation)
-        rows.append((f"`{shown[-1]}`", f"`{kind}`" * (each.annotation is not each.empty), notes.get(each.name) or ""))
+        rows.append((f"`{shown[-1]}`", _type(each.annotation), notes.get(each.name) or ""))
     line = name + str(inspect.Signature(shown))
     line = textwrap.fill(line, 100, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
     return f"```python\n{line}\n```", table(("Parameter", "Type", "Meaning"), rows * any(row[2] for row in rows))
@@ -69,7 +78,7 @@ def _comments(kind: type) -> dict[str, str]:
     return dict(re.findall(r"^(?:    | +self\.)(\w+)(?::| =)[^#\n]*  # (.*)", code, re.M))
 
 
-def _class(name: str, kind: type) -> Iterator[str]:
+def _class(name: str, kind: type, level: int) -> Iterator[str]:
     init, members, notes = public.constructor(kind), public.members(kind), _comments(kind)
     if init is None or name in public.NEVER_MADE:
         yield docstring(kind)
@@ -81,21 +90,26 @@ def _class(name: str, kind: type) -> Iterator[str]:
     if bases := [base.__name__ for base in kind.__mro__[1:] if public.is_public(base)]:
         yield f"It is a kind of `{bases[0]}`."
     methods = {key: each for key, each in members.items() if inspect.isfunction(each)}
-    others = {
-        key: docstring(each) if each else notes.get(key, "") for key, each in members.items() if key not in methods
-    }
-    if any(others.values()):
-        yield table(("Attribute", "Is"), [(f"`{key}`", text) for key, text in others.items()])
-    elif others:
-        yield f"Attributes: {', '.join(f'`{key}`' for key in others)}."
+    kinds = {key: each for base in public.owners(kind) for key, each in inspect.get_annotations(base).items()}
+    rows = []
+    for key, each in members.items():
+        if key not in methods:
+            getter = getattr(each, "fget", None) or getattr(each, "func", None)
+            annotation = inspect.get_annotations(getter).get("return") if getter else kinds.get(key)
+            rows.append((f"`{key}`", _type(annotation), docstring(each) if each else notes.get(key, "")))
+    if any(row[1] or row[2] for row in rows):
+        yield table(("Attribute", "Type", "Is"), rows)
+    elif unnamed := [row[0] for row in rows if row[0] not in docstring(kind)]:
+        yield f"Attributes: {', '.join(unnamed)}."
     for key, method in methods.items():
-        yield from (f"### `{name}.{key}` {{#{anchor(f'{name}.{key}')}}}", *_function(key, method))
+        yield from (_heading(f"{name}.{key}", level + 1), *_function(key, method))
 
 
-def entry(name: str, thing: Any, package: str) -> str:
-    """The signature, docstring, parameters and members of one public name."""
-    head = [f"## `{name}` {{#{anchor(name)}}}", f"`from {package} import {name}`" if package else ""]
-    return "\n\n".join(filter(None, [*head, *(_class if inspect.isclass(thing) else _function)(name, thing)]))
+def entry(name: str, thing: Any, package: str, level: int = 2) -> str:
+    """The signature, docstring, parameters and members of one public name, under a heading of that `level`."""
+    head = [_heading(name, level), f"`from {package} import {name}`" if package else ""]
+    body = _class(name, thing, level) if inspect.isclass(thing) else _function(name, thing)
+    return "\n\n".join(filter(None, [*head, *body]))
 
 
 def defined(source: str) -> Iterator[str]:

@@ -79,19 +79,19 @@ def locate(notebooks: dict[str, list[Cell]]) -> dict[str, Name]:
 
 
 def index(names: dict[str, Name]) -> str:
-    """A table for each public package. A name that has several stands under the shortest."""
-    rows: dict[str, list[tuple[str, ...]]] = {found.package: [] for found in names.values()}
-    for name in sorted(names, key=str.lower):
+    """A table for each public package."""
+    fulls = [full.rpartition(".") for full in public.public_things()]
+    rows: dict[str, list[tuple[str, ...]]] = {package: [] for package, _, _ in fulls}
+    for package, _, name in sorted(fulls, key=lambda parts: parts[2].lower()):
         found = names[name]
         example = f"[example](/{found.example[0]}#example-{found.example[1]})" if found.example else ""
         link = f"[`{name}`](/{found.home[0]}#{entries.anchor(name)})" if found.home else f"`{name}`"
-        rows[found.package].append((link, entries.summary(found.thing), example))
-    titles = {package: f"`{package}`" if package else "Types that you are handed" for package in rows}
-    tables = [
-        f"## {titles[each]}\n\n{entries.table(('Name', 'Is', ''), rows[each])}"
-        for each in sorted(rows, key=lambda each: not each)
-    ]
-    return "\n\n".join(tables)
+        rows[package].append((link, entries.summary(found.thing), example))
+    parts = []
+    for package, each in rows.items():
+        parts += [f"## `{package}`" if package else "## Types that you are handed"]
+        parts += [entries.table(("Name", "Is", ""), each)]
+    return "\n\n".join(parts)
 
 
 def _text(text: str, kind: str = "markdown") -> Cell:
@@ -121,10 +121,11 @@ def _static(output: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cells(page: str, cells: list[Cell], names: dict[str, Name], shows_source: bool) -> Iterator[Cell]:
-    examples = {found.example for found in names.values()}
+    examples, level = {found.example for found in names.values()}, 2
     for number, cell in list(enumerate(cells))[1:]:
         if cell["cell_type"] != "code":
             text = source(cell).replace("](../CONTRIBUTING.md", "](/CONTRIBUTING.md")
+            level = 3 if re.search(r"^## ", text, re.M) else level  # entries belong to the chapter's own sections
             yield _text(text.replace(INDEX_MARK, index(names)) if INDEX_MARK in text else text)
             continue
         code = DIRECTIVE.sub(lambda match: match[0] if match[2] else "", source(cell)).strip()  # Quarto's have a colon
@@ -141,7 +142,7 @@ def _cells(page: str, cells: list[Cell], names: dict[str, Name], shows_source: b
         defined = list(entries.defined(code))
         for name in defined:
             if name in names and names[name].home == (page, number):
-                yield _text(entries.entry(name, names[name].thing, names[name].package))
+                yield _text(entries.entry(name, names[name].thing, names[name].package, level))
         if shows_source:
             yield _listing(code, "Imports" if _only_imports(code) else None)
         elif not _only_imports(code) and "_all_" not in defined:

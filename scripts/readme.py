@@ -16,6 +16,7 @@ def readme() -> str:
     text, _ = MarkdownExporter(exclude_output=True).from_notebook_node(notebook)
     text = re.sub(r"\]\((?!\w+:|#)", "](nbs/", text).replace("](nbs/../", "](")  # its links start from nbs/
     text = text.replace('<img src="', '<img src="nbs/')
+    text = re.sub(r"^# ?\|.*\n", "", text, flags=re.M)  # directives
     return (
         "<!-- Generated from nbs/index.ipynb by `make export`. -->\n\n" + re.sub(r"\n{3,}", "\n\n", text).strip() + "\n"
     )

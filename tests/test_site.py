@@ -44,7 +44,7 @@ def test_a_page_has_no_directive_of_nbdevs_and_no_hidden_cell(staged):
 def test_an_entry_has_parameters_and_public_members_only():
     trainer, state = entries.entry("Trainer", Trainer, "nbtrain"), entries.entry("State", State, "nbtrain")
     assert re.search(r"^\| `accumulate=1` \| `int` \| \w", trainer, re.M) and "{#api-Trainer-fit}" in trainer
-    assert "| `step` | steps done |" in state and "learner" not in state and "State(" not in state
+    assert "| `step` | `int` | steps done |" in state and "learner" not in state and "State(" not in state
     assert re.search(r"^\| `every=1` \| `int` \| \w", entries.entry("Phase", Phase, "nbtrain"), re.M)
     assert "`where`" in entries.entry("NonFiniteError", NonFiniteError, "nbtrain")
 
