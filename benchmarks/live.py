@@ -33,8 +33,11 @@ def live(setting: Setting) -> Section:
             return Cost(*call(fit, progress, epochs))
 
         cost(False, 1)  # what torch imports at its first step is not the view's cost
-        first = cost("auto", 1).total - cost("auto", 1).total
-        costs = interleaved({"off": partial(cost, False), "on": partial(cost, "auto")}, setting.repeats(5))
+        first, views = cost("auto", 1).total, {"off": partial(cost, False), "on": partial(cost, "auto")}
+        # In a long fit, the fixed cost would be lost in the noise of the steps.
+        short = interleaved({name: partial(view, 1) for name, view in views.items()}, setting.repeats(7))
+        costs = interleaved(views, setting.repeats(3))
+    first -= Spread.of(each.total for each in short["on"]).median
     step = paired(*([each.ratio for each in costs[name]] for name in ("on", "off")))
     whole = paired(*([each.total / each.plain for each in costs[name]] for name in ("on", "off")))
     rows = [
@@ -42,7 +45,7 @@ def live(setting: Setting) -> Section:
             name,
             f"{Spread.of(each.total for each in own).median:.1f}",
             f"{Spread.of(1e6 * each.step for each in own).median:,.0f}",
-            f"{round(Spread.of(1e3 * each.fixed for each in own).median):,}",
+            f"{round(Spread.of(1e3 * each.fixed for each in short[name]).median):,}",
         ]
         for name, own in costs.items()
     ]

@@ -51,7 +51,7 @@ def defaults(setting: Setting) -> Section:
     """The default Trainer beside the usual loop and the rivals"""
     from benchmarks.rivals import RIVALS  # only this part needs the `bench` extra
 
-    entrants = {PLAIN: loops.plain, OURS: loops.default, **RIVALS}
+    entrants: dict[str, Any] = {PLAIN: loops.plain, OURS: loops.default, **RIVALS}
     fused = {f"{name}, fused AdamW": partial(loop, fused=True) for name, loop in entrants.items() if name != OURS}
     found = {MLP_64: race(setting, MLP_64, MLP_64.loader(), entrants | fused, 7)}
     found |= {each: race(setting, each, each.loader(), entrants, 3) for each in (MLP_512, CNN, TRANSFORMER)}
@@ -66,7 +66,9 @@ def defaults(setting: Setting) -> Section:
 
 def like(setting: Setting) -> Section:
     """The same optimizer and ready-made batches: what the safeguards cost"""
-    entrants, lines, targets = {PLAIN: loops.plain, OURS: loops.like_for_like}, [], []
+    entrants: dict[str, loops.Loop] = {PLAIN: loops.plain, OURS: loops.like_for_like}
+    lines: list[list[str]] = []
+    targets = []
     for workload, limit in {MLP_64: None, MLP_256: 1.10, CNN: 1.02, TRANSFORMER: 1.02}.items():
         costs = race(setting, workload, workload.ready_made(setting.device), entrants, 7)
         lines += rows(workload.name, costs)
