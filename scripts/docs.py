@@ -25,6 +25,8 @@ def find_quarto() -> list[str | Path]:
             "The site needs Quarto. Install it from https://quarto.org, or install micromamba, which can fetch it."
         )
     prefix = TOOLS / "quarto"
+    if " " in str(prefix):
+        sys.exit("conda-forge's Quarto cannot run from a path with a space. Install Quarto from https://quarto.org.")
     if not (prefix / "bin" / "quarto").exists():
         print(f"Installing {QUARTO} from conda-forge into .tools/", flush=True)
         create = [micromamba, "create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
