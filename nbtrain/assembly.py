@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from .display.journal import journal
 from .errors import ConfigError, warn
 from .feed import make_feed
 from .feed.base import Feed
-from .feed.streams import ONE_SHOT, OneShotFeed
+from .feed.streams import ONE_SHOT
 from .learner import Learner
 from .loop import Loop, judged_by
 from .schedules import Schedule
@@ -38,9 +38,10 @@ from .settings import describe, settings_of_fit
 from .state import State
 from .stride import Stride
 from .tally import Tally, directions_of
+from .world import World
 
 # %% auto #0
-__all__ = ['Setup', 'Job', 'finite_feed', 'new_state', 'assemble']
+__all__ = ['relays', 'Setup', 'Job', 'finite_feed', 'new_state', 'display_for', 'assemble']
 
 # %% ../nbs/assembly.ipynb #51666800
 @dataclass
@@ -85,7 +86,7 @@ class Job:
             warn("valid_every has no effect: this fit has no validation data.")
         by_epochs = self.budget.unit == "epochs"
         each_epoch = (self.feed, self.valid if self.valid_every is None else None)
-        if by_epochs and self.budget.amount > 1 and any(isinstance(feed, OneShotFeed) for feed in each_epoch):
+        if by_epochs and self.budget.amount > 1 and any(feed and feed.is_one_shot for feed in each_epoch):
             raise ConfigError(ONE_SHOT)
         if by_epochs and isinstance(self.feed.data, itertools.cycle):
             raise ConfigError("This data never ends, so neither would an epoch. Use fit(steps=...).")
@@ -96,11 +97,11 @@ class Job:
         return describe([str(self.budget), bool(self.valid), *arguments])
 
 
-def finite_feed(data: Any, role: str) -> Feed:
+def finite_feed(data: Any, role: str, world: World) -> Feed:
     "A feed for data that is read to its end."
     if isinstance(data, itertools.cycle):
         raise ConfigError(f"{role} never ends. Give the loader itself, without itertools.cycle.")
-    return make_feed(data, role)
+    return make_feed(data, role, world)
 
 # %% ../nbs/assembly.ipynb #a162b6ce
 def new_state(setup: Setup, learner: Learner) -> State:
@@ -108,6 +109,8 @@ def new_state(setup: Setup, learner: Learner) -> State:
     loss = next(iter(learner.updaters.values())).stepper.loss
     state = State(learner.model, learner.optimizers, loss, learner.device, directions=directions_of(setup.metrics))
     state.learner, state.step, state.epoch = learner, learner.step, learner.epochs_begun()
+    state.world, state.rank, state.world_size = learner.world, learner.world.rank, learner.world.size
+    state.started = state.world.now()
     return state
 
 
@@ -128,6 +131,14 @@ def _keepers(setup: Setup, job: Job, theirs: Sequence[Any], directions: Mapping[
     return [disk, memory] if disk else [memory]
 
 
+relays: list[Callable[[str | bool], Any]] = []  # in a process that `launch` started, what makes its displays
+
+
+def display_for(setup: Setup) -> Any:
+    "The callback that shows one fit."
+    return (relays[-1] if relays and setup.progress else make_display)(setup.progress)
+
+
 def _watched(watcher: Any) -> list[str]:
     return list(watcher.watches()) if inspect.ismethod(getattr(watcher, "watches", None)) else []
 
@@ -141,8 +152,10 @@ def _callbacks(setup: Setup, job: Job, state: State) -> list[Any]:
     check.refuse_early(job.valid is not None, setup.metrics)
     if setup.dir:
         state.dir = fit_folder(setup.dir, job.number)
-        callbacks.append(Recorder(state.dir, {}))
-    return [*callbacks, *[check] * bool(check.missing), make_display(setup.progress), journal()]
+    if state.rank:  # only rank 0 writes and shows, and it may be the only one to log a key
+        return callbacks
+    callbacks += [Recorder(state.dir, {})] if state.dir else []
+    return [*callbacks, *[check] * bool(check.missing), display_for(setup), journal()]
 
 
 def _check_plateau(scheduler: Any, state: State, prefix: str) -> None:
@@ -174,7 +187,7 @@ def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
         _check_plateau(schedules[name].scheduler, state, updater.prefix)
     lends_rates = any(each.scheduler is not None for each in schedules.values()) or bool([*flatten(job.callbacks)])
     lends_rates = lends_rates or any(getattr(each, "sets_rates", False) for each in hooks.callbacks.values())
-    tally = Tally(setup.metrics if setup.train_metrics else {}, learner.model, learner.device)
+    tally = Tally(setup.metrics if setup.train_metrics else {}, learner.model, learner.device, learner.world)
     stride = Stride(state, hooks, feed, tally, schedules, setup.accumulate, setup.on_nonfinite)
     valid_every = job.valid_every if job.valid and job.valid_every is not None else Every(epochs=1)
     monitor = setup.monitor.key if setup.monitor else ""

@@ -9,6 +9,7 @@ import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,10 @@ from torch.nn.parameter import is_lazy
 
 from .checks import count_nonfinite, summarize
 from .errors import NonFiniteError, listed
+from .feed.base import STAND_IN
 from .feed.workers import plain_indices
-from .replay import Outcome, Suspects, replay
+from .replay import Outcome, Suspects, replay, replay_sharded
+from .shards import local
 from .state import State
 from .steps import is_row
 from .tracing import Origin
@@ -26,7 +29,7 @@ from .tree import batch_size, to_cpu
 from .update import Updater
 
 # %% auto #0
-__all__ = ['Attempt', 'blame']
+__all__ = ['Attempt', 'blame', 'blame_a_rank']
 
 # %% ../nbs/blame.ipynb #33b354c3
 @dataclass(slots=True)
@@ -93,8 +96,8 @@ def _rise(losses: Sequence[float]) -> tuple[float, float] | None:
 
 
 def _largest_weight(model: torch.nn.Module) -> float:
-    trained = (p.detach() for p in model.parameters() if p.requires_grad and not is_lazy(p) and p.numel())
-    return max((float(p.to_dense().abs().nan_to_num(0, 0).max()) for p in trained), default=0.0)
+    trained = (local(p.detach()) for p in model.parameters() if p.requires_grad and not is_lazy(p))
+    return max((float(p.to_dense().abs().nan_to_num(0, 0).max()) for p in trained if p.numel()), default=0.0)
 
 
 def _divergence(state: State, losses: Sequence[float], is_local: bool) -> str:
@@ -159,13 +162,15 @@ def _advice(state: State, updater: Updater, origin: Origin | None, loss: float, 
 
 # %% ../nbs/blame.ipynb #a5c8389a
 def _unexplained(state: State, outcomes: Sequence[Outcome], loss: float) -> tuple[str, str, list[str]]:
-    gradients = {name: p.grad for name, p in state.model.named_parameters() if p.grad is not None}
+    gradients = {name: local(p.grad) for name, p in state.model.named_parameters() if p.grad is not None}
     bad = [name for name, gradient in gradients.items() if any(count_nonfinite(gradient))]
     failure = next((outcome.failure for outcome in outcomes if outcome.failure), "")
     lines = [f"A replay of the step raised {failure}" if failure else "A replay of the step was finite."]
     listeners = state.loop.hooks.listeners
     hooks = ("after_outputs", "after_losses", "on_backward_begin")
-    if names := list(dict.fromkeys(name for hook in hooks for name, _ in listeners[hook])):
+    if state.learner.engine.mesh is not None:
+        lines = ['The forward pass was finite. A sharded backward pass cannot be traced; with parallel="ddp" it can.']
+    elif names := list(dict.fromkeys(name for hook in hooks for name, _ in listeners[hook])):
         lines.append(f"It ran without callbacks, so look at what these do to the outputs or the loss: {listed(names)}.")
     else:
         lines.append("Look for state that changes from call to call, or for a kernel that is not deterministic.")
@@ -190,9 +195,40 @@ def _some(noun: str, items: Sequence[Any]) -> str:
     return f"{noun}{'s' * (len(items) > 1)} {listed(items)}"
 
 
+def _replays(state: State, updater: Updater, attempts: Sequence[Attempt]) -> list[Outcome]:
+    run = replay if state.learner.engine.mesh is None else replay_sharded
+    outcomes = [run(state.learner, updater, attempt.batch, attempt.streams) for attempt in attempts]
+    return [Outcome() if attempt.samples is STAND_IN else outcome for attempt, outcome in zip(attempts, outcomes)]
+
+
 def blame(state: State, updater: Updater, attempts: Sequence[Attempt], loss: float) -> NonFiniteError:
     "The error for a dropped step, whose buffers are back and whose gradients are still there."
-    outcomes = [replay(state.learner, updater, attempt.batch, attempt.streams) for attempt in attempts]
+    return _explain(state, updater, attempts, _replays(state, updater, attempts), loss)
+
+
+def blame_a_rank(state: State, updater: Updater, attempts: Sequence[Attempt], loss: float) -> NonFiniteError:
+    "`blame`, by each rank for its own batches. All get the error of the first rank that finds a cause."
+    world, engine = state.world, state.learner.engine
+    if world.size == 1:
+        return blame(state, updater, attempts, loss)
+    engine.reset()
+    with world.alone() if engine.mesh is None else nullcontext():
+        outcomes = _replays(state, updater, attempts)
+        own = _explain(state, updater, attempts, outcomes, loss)
+    own.rank = state.rank
+    traced = world.gather("the cause of a NaN", any(outcome.origins for outcome in outcomes))
+    guilty = [rank for rank, is_traced in enumerate(traced) if is_traced]
+    speakers = guilty or [0]
+    error, *others = filter(None, world.gather("the cause of a NaN", own if state.rank in speakers else None))
+    error.samples += [sample for other in others for sample in other.samples]
+    if guilty:
+        error.message += f"\nIt began on {_some('rank', guilty)}, and all ranks dropped the step."
+    return error
+
+
+def _explain(
+    state: State, updater: Updater, attempts: Sequence[Attempt], outcomes: Sequence[Outcome], loss: float
+) -> NonFiniteError:
     failed = [(attempt, outcome) for attempt, outcome in zip(attempts, outcomes) if outcome.origins]
     found = [(attempt, _rows(state, updater, attempt, outcome)) for attempt, outcome in failed]
     attempt, rows = found[0] if found else (attempts[0], [])

@@ -278,8 +278,9 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        command = f'pip install ".[{extra}]"'
-        raise ImportError(f"This needs {module}. In nbtrain's folder, run: {command}") from error
+        missing = (error.name or module).partition(".")[0]
+        command = f"python -m pip install {'scikit-learn' if missing == 'sklearn' else missing}"
+        raise ImportError(f"This needs {missing}, from nbtrain's {extra!r} extra. Run: {command}") from error
 
 # %% ../nbs/errors.ipynb #d8e586f6
 def release(error: BaseException) -> None:

@@ -7,24 +7,26 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from . import rng
-from .assembly import Job, Setup, assemble
+from .assembly import Job, Setup, assemble, display_for
 from .callback import Dispatcher
-from .checkpoint.folder import clear, fit_folder, locked, stored_fits
+from .checkpoint.folder import clear, fit_folder, is_visible, locked, stored_fits
 from .checkpoint.keeper import Checkpoints
 from .checkpoint.plain import encode
 from .checkpoint.record import stored_status
 from .checkpoint.shelf import Shelf
 from .copies import clone
-from .display import make_display
-from .errors import CheckpointError, ConfigError, EventError, TrainingError, warn
+from .errors import CheckpointError, ConfigError, EventError, TrainingError, WorkerError, warn
 from .learner import Learner
 from .loop import Loop
 from .optimizers import set_rate
+from .parallel.parts import part_for
 from .preflight.gate import Gate
 from .resuming import data_changes, meet, newest_of, tidy, warn_if_inexact, warn_if_outdated
 from .run import Run, find_checkpoints, load_run
@@ -92,8 +94,15 @@ class Fitter:
     def exclusive(self) -> Iterator[None]:
         "One fit at a time, for this trainer and for its folder."
         self.require_idle()
+        folder, world = self.setup.dir, self.learner.world
         try:
-            with locked(self.setup.dir) if self.setup.dir else nullcontext():
+            with ExitStack() as lock, world.together("the end of the fit"):
+                if folder:
+                    world.first("claiming the folder", lambda: lock.enter_context(locked(folder)))
+                    if world.rank and not is_visible(folder):
+                        raise ConfigError(
+                            f"This rank cannot see {folder}. All ranks must share it, as on a network disk."
+                        )
                 yield
         finally:
             self.state = None
@@ -118,7 +127,8 @@ class Fitter:
 
     def start(self, job: Job) -> Run:
         "Run a new fit, or the stored one that it meets."
-        job.number, folder = self._next_number(), self.setup.dir
+        folder, world = self.setup.dir, self.learner.world
+        job.number = world.first("numbering the fit", self._next_number)
         if self._repeats_last(job):
             job.number -= 1
         with tentatively(self.learner) as confirmed:
@@ -130,11 +140,11 @@ class Fitter:
             has_ended = checkpoint is not None and checkpoint["fit"]["status"] in endings
             loop.is_reborn = checkpoint is not None
             # A stored fit has passed already, and checking it again would load samples that it is to skip.
-            loop.report = self.gate.admit(loop.state) if checkpoint is None else _stored_report(loop.state)
+            stored = partial(world.first, "the stored report", partial(_stored_report, loop.state))
+            loop.report = self.gate.admit(loop.state) if checkpoint is None else stored()
             if folder and checkpoint is None:
                 encode(self.learner.weights())  # before an old run is removed for one that could not be saved
-                for number in reversed(stored_fits(folder)) if self.overwrites else [job.number]:
-                    clear(fit_folder(folder, number))
+                world.first("clearing the folder", partial(self._clear, folder, job.number))
             if folder and job.feed.caveat and not has_ended:
                 warn(f"Resuming this fit may not be exact, because of its data: {job.feed.caveat}.")
             self.overwrites = False
@@ -143,6 +153,10 @@ class Fitter:
             return self._replay(loop, job, checkpoint)
         return self._run(loop, job, checkpoint, self.head)
 
+    def _clear(self, folder: Path, number: int) -> None:
+        for each in reversed(stored_fits(folder)) if self.overwrites else [number]:
+            clear(fit_folder(folder, each))
+
     def _repeats_last(self, job: Job) -> bool:
         "With resume=True, a cell with `start=` that is run again is the same stored fit, as it will be in Run All."
         last = self.job
@@ -150,7 +164,12 @@ class Fitter:
             return False
         with tentatively(self.learner):
             loop = self.assemble(replace(job, number=last.number))
-            return not changes(last.settings, loop.settings) and not data_changes(loop, self.runs[-1].last)
+            is_other = changes(last.settings, loop.settings) or data_changes(loop, self.part_of(self.runs[-1].last))
+            return not self.learner.world.any("comparing the last fit", is_other)
+
+    def part_of(self, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+        "`checkpoint` as this rank is to load it."
+        return part_for(checkpoint, self.learner.world, self.learner.engine.mesh)
 
     def _is_built_on(self, number: int) -> bool:
         return self.setup.dir is not None and any(stored > number for stored in stored_fits(self.setup.dir))
@@ -169,17 +188,18 @@ class Fitter:
             if again.asked() != job.asked():
                 return None
             job = replace(job, feed=again.feed, valid=again.valid, callbacks=again.callbacks)
-        checkpoint = (newest_of(run.last.path.parent) if run.last.path else None) or run.last
+        stored = (newest_of(run.last.path.parent, self.learner) if run.last.path else None) or run.last
+        checkpoint, world = self.part_of(stored), self.learner.world
         if checkpoint["fit"]["id"] != job.id:
             raise CheckpointError(f"{run.dir} now holds another fit, so this one cannot be resumed.", run.dir)
         with tentatively(self.learner) as confirmed:
             loop = self.assemble(job)
-            if again is not None and data_changes(loop, checkpoint):
+            if again is not None and world.any("comparing the data", data_changes(loop, checkpoint)):
                 return None
             self.learner.check_fits(checkpoint)
             self.state, loop.report = loop.state, run.preflight
             if run.dir:
-                tidy(run.dir, checkpoint)
+                world.first("tidying the folder", partial(tidy, run.dir, stored))
             confirmed.append(True)
         return self._run(loop, job, checkpoint, run.parent)
 
@@ -193,7 +213,8 @@ class Fitter:
         while earlier is not None:
             state.parents, earlier = [earlier, *state.parents], earlier.parent
         if state.dir:
-            keepers[0].shelf = Shelf(state.dir)
+            keepers[0].shelf = Shelf(state.dir, state.rank, state.learner.engine.channel)
+        if state.dir and not state.rank:
             is_beside = parent is not None and parent.dir is not None and parent.dir.parent == state.dir.parent
             loop.hooks.callbacks["Recorder"].facts = {
                 "id": run.id,
@@ -205,9 +226,14 @@ class Fitter:
             }
         return run
 
+    def _own_streams(self) -> AbstractContextManager[None]:
+        "Between fits, the ranks' streams are those that their program gave them: alike, if it seeded them alike."
+        return rng.preserved() if self.learner.world.size > 1 else nullcontext()
+
     def _run(self, loop: Loop, job: Job, checkpoint: Mapping[str, Any] | None, parent: Run | None) -> Run:
         state, learner = loop.state, self.learner
-        with deferred_signals(state) as signals:
+        world = learner.world
+        with deferred_signals(state) as signals, self._own_streams():
             if checkpoint is not None:
                 warn_if_inexact(loop, checkpoint)
                 loop.load_state_dict(checkpoint)
@@ -215,14 +241,23 @@ class Fitter:
                 rng.restore(learner.streams, learner.generators)
             elif self.setup.seed is not None:
                 rng.seed_all(self.setup.seed)
+            loop.feed.align()
+            if world.size > 1 and checkpoint is None and learner.streams is None:
+                rng.fork(world.rank, state.step)
             run, loop.resumed = self._record(loop, parent), checkpoint
             is_new, checkpoint = checkpoint is None, None  # it may be as large as the model three times over
             try:
                 loop.run()
             finally:
                 self._close(loop, run)
-        if is_new and state.step == state.first_step and isinstance(state.error, ConfigError | CheckpointError):
-            if state.dir:  # a fit that could not start is no run, and must not block the next attempt
+            if state.error is None:
+                endings = world.gather("how the fit ended", (signal.SIGTERM in signals, state.interrupted))
+                is_terminated, state.interrupted = map(any, zip(*endings))
+        cause = state.error.__cause__ if isinstance(state.error, WorkerError) else state.error
+        if is_new and state.step == state.first_step and isinstance(cause, ConfigError | CheckpointError):
+            if (
+                state.dir and not state.rank
+            ):  # a fit that could not start is no run, and must not block the next attempt
                 clear(state.dir)
         else:
             self._keep(run, job)
@@ -230,7 +265,7 @@ class Fitter:
             state.error.run = run
         if state.error is not None:
             raise state.error
-        if signal.SIGTERM in signals:
+        if is_terminated:
             raise SystemExit(128 + signal.SIGTERM)
         if state.interrupted:
             advice = "Go on with trainer.resume()" + (", or with resume=True in a new process" if state.dir else "")
@@ -239,15 +274,18 @@ class Fitter:
 
     def _replay(self, loop: Loop, job: Job, checkpoint: Mapping[str, Any]) -> Run:
         warn_if_outdated(loop, checkpoint)
-        loop.replay(checkpoint)
-        load_callbacks(loop.hooks, checkpoint)
+        with self._own_streams():
+            loop.replay(checkpoint)
+            load_callbacks(loop.hooks, checkpoint)
+            run = self._record(loop, self.head)
+            self._close(loop, run)
         assert loop.state.dir is not None
-        run = self._record(loop, self.head)
-        self._close(loop, run)
+        self._keep(run, job)
+        if loop.state.rank:
+            return run
         if stored_status(loop.state.dir) != run.status:  # killed between the last checkpoint and the record
             loop.hooks.callbacks["Recorder"].on_train_end(loop.state)
-        self._keep(run, job)
-        display = Dispatcher([make_display(self.setup.progress)])
+        display = Dispatcher([display_for(self.setup)])
         display.fire("on_train_begin", loop.state)
         display.fire("on_train_end", loop.state)
         return run
@@ -258,7 +296,7 @@ class Fitter:
             if loop.lends_rates:
                 schedule.end()
             learner.updaters[name].resting = settings_of(schedule.optimizer)
-        learner.streams = None if self.setup.seed is None else rng.capture(learner.generators)
+        learner.streams = None if self.setup.seed is None and state.world_size == 1 else rng.capture(learner.generators)
         note_drift(learner, loop.settings)
         run.status, run.reason, run.events = state.status, state.reason, state.events
         shelves = [keeper.shelf for keeper in sorted(reversed(keepers), key=lambda keeper: keeper.has_final)]

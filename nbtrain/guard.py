@@ -17,6 +17,7 @@ from .checks import summarize
 from .devices import read
 from .errors import NonFiniteError
 from .optimizers import names_of
+from .shards import local
 
 # %% auto #0
 __all__ = ['GradientCheck', 'Buffers', 'nonfinite_counts', 'check_learned']
@@ -87,12 +88,12 @@ def _learned(model: nn.Module, optimizers: Mapping[str, Any]) -> Iterator[tuple[
     names = names_of(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, torch.Tensor):
-            yield names.get(tensor, name), "weights" if tensor in names else "buffer", tensor
+            yield names.get(tensor, name), "weights" if tensor in names else "buffer", local(tensor)
     for optimizer in optimizers.values():
         for parameter, moments in optimizer.state.items():
             for key, tensor in moments.items() if isinstance(moments, dict) else ():
                 if isinstance(tensor, torch.Tensor):
-                    yield names.get(parameter, "a parameter"), f"optimizer state ({key})", tensor
+                    yield names.get(parameter, "a parameter"), f"optimizer state ({key})", local(tensor)
 
 
 def nonfinite_counts(model: nn.Module, optimizers: Mapping[str, Any]) -> dict[tuple[str, str], int]:

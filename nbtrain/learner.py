@@ -16,15 +16,16 @@ from torch.nn.parameter import is_lazy
 
 from . import rng
 from .copies import clone
-from .errors import ConfigError, listed
+from .errors import ConfigError, NonFiniteError, listed
 from .feed import make_feed
 from .feed.base import Feed
 from .feed.identity import differences, fingerprint
-from .feed.streams import OneShotFeed
+from .feed.shared import moved
 from .guard import check_learned, nonfinite_counts
 from .modes import looking
 from .optimizers import check_optimizer_state, load_optimizer_state, optimizer_state
 from .schedules import put_back, settings_of
+from .shards import like
 from .update import Updater
 
 # %% auto #0
@@ -68,7 +69,7 @@ def load_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     "Load what `model_state` gave."
     check_model_state(model, saved)
     own = _inner(model).state_dict()
-    state: Any = OrderedDict((key, saved[_bare(key)]) for key in own)
+    state: Any = OrderedDict((key, like(own[key], saved[_bare(key)])) for key in own)
     state._metadata = getattr(own, "_metadata", None)
     _inner(model).load_state_dict(state)
 
@@ -105,6 +106,7 @@ class Learner:
 
     def __init__(self, model: nn.Module, updaters: Sequence[Updater], extra_state: Mapping[str, Any]) -> None:
         self.model, self.extra_state, self.device = model, dict(extra_state), updaters[0].stepper.device
+        self.engine, self.world = updaters[0].stepper.engine, updaters[0].stepper.engine.world
         self.updaters = {updater.phase or "main": updater for updater in updaters}
         self.optimizers = {name: updater.optimizer for name, updater in self.updaters.items()}
         steppers = [updater.stepper for updater in updaters]
@@ -143,9 +145,17 @@ class Learner:
             self.exempt = nonfinite_counts(self.model, {})
 
     def check(self) -> None:
-        "Raise if an update has overflowed."
-        if self.exempt is not None:
-            check_learned(self.model, self.optimizers, self.exempt)
+        "Raise if an update has overflowed. If the model is sharded, all ranks must ask."
+        own = None
+        try:
+            if self.exempt is not None:
+                check_learned(self.model, self.optimizers, self.exempt)
+        except NonFiniteError as error:
+            own = error
+        for found in filter(
+            None, [own] if self.engine.mesh is None else self.world.gather("checking the weights", own)
+        ):
+            raise found
 
     def weights(self) -> dict[str, Any]:
         "What has been learned, not copied."
@@ -208,9 +218,9 @@ class Learner:
             place = {"place": old.state_dict(), "kind": old.kind, "fingerprint": fingerprint(old.data)}
             if old.done or not any(key.startswith("contents") for key in place["fingerprint"]):
                 return feed  # a new epoch of new data, or of data that cannot be told from new
-        if place is None or isinstance(feed, OneShotFeed):
+        if place is None or feed.is_one_shot:
             return feed
         if place["kind"] == feed.kind and not differences(place["fingerprint"], fingerprint(data)):
-            feed.load_state_dict(place["place"])
+            feed.load_state_dict(moved(place["place"], feed))
             return feed
-        return make_feed(data)  # a fresh epoch
+        return make_feed(data, world=self.world)  # a fresh epoch

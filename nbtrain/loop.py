@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,10 +16,21 @@ from .callback import Dispatcher
 from .conditions import Condition
 from .copies import clone
 from .devices import peak_memory_mb
-from .errors import ConfigError, EventError, TrainingError, headline, is_poisoned, release, step_error, warn
+from nbtrain.errors import (
+    ConfigError,
+    EventError,
+    TrainingError,
+    WorkerError,
+    headline,
+    is_poisoned,
+    release,
+    step_error,
+    warn,
+)
 from .feed.base import Feed
 from .feed.identity import fingerprint
 from .modes import modes_of, set_modes, start_training
+from .parallel.parts import with_flags, with_ranks
 from .schedules import Schedule
 from .state import State
 from .stride import Stride
@@ -69,9 +79,9 @@ class Loop:
 
     def _advance(self) -> None:
         state, feed = self.state, self.feed
-        while not state.interrupted:
-            ending = state.reason is not None or self.budget.is_spent(state, feed)
-            if state.step > self.recorded and (self.valid_every(state) or ending):
+        while (turn := self._agree()) is not None:
+            ending = turn[0] or self.budget.is_spent(state, feed)
+            if state.step > self.recorded and (turn[1] or ending):
                 self._record()
             elif self.judged < self.recorded:
                 self._judge()
@@ -87,6 +97,22 @@ class Loop:
                 self.stride.take()
         state.status = "interrupted"
         self.hooks.fire("on_interrupt", state)
+
+    def _agree(self) -> tuple[bool, bool] | None:
+        "Whether any rank wants to stop, and to validate; `None` if any wants to pause."
+        state = self.state
+        is_paused, reason = state.interrupted, state.reason
+        is_due = not is_paused and state.step > self.recorded and self.valid_every(state)
+        if state.world_size > 1:
+            pauses, reasons, dues = zip(*state.world.gather("the next step", (is_paused, reason, is_due)))
+            is_paused, reason, is_due = (
+                any(pauses),
+                next((each for each in reasons if each is not None), None),
+                any(dues),
+            )
+            state.interrupted |= is_paused
+            state.reason = state.reason if reason is None else reason
+        return None if is_paused else (reason is not None, is_due)
 
     def _judge(self) -> None:
         self.judged = self.recorded
@@ -113,6 +139,7 @@ class Loop:
     def _record(self) -> None:
         state = self.state
         state.learner.check()
+        state.learner.engine.verify()
         seconds = state.elapsed
         if self.valid is None:
             return self._log_point({}, seconds)
@@ -166,8 +193,9 @@ class Loop:
         "Train until the fit ends or pauses. However it does, `state.status` and `state.error` tell."
         state, arrived = self.state, modes_of(self.state.model)
         try:
-            self._begin()
-            self._advance()
+            with state.world.together("the end of training"):
+                self._begin()
+                self._advance()
         except BaseException as error:
             self._fail(error)
         self._stop = state.reason
@@ -176,7 +204,8 @@ class Loop:
         state.reason = self._reason()
         first = state.error
         try:
-            self.hooks.fire("on_train_end", state)
+            with state.world.together("the end of the callbacks"):
+                self.hooks.fire("on_train_end", state)
         except BaseException as error:
             state.error = first
             self._fail(error)
@@ -194,11 +223,14 @@ class Loop:
         learner = self.state.learner
         learner.step, learner.epoch, learner.feed, learner.place = self.state.step, self.state.epoch, self.feed, None
         set_modes(learner.model, modes)
+        learner.engine.reset()
         self.feed.rest()
 
     def _begin(self) -> None:
         state = self.state
-        state.settled, state.started = False, time.perf_counter() - state.elapsed * bool(self.resumed)
+        state.settled = False
+        state.learner.engine.align(state.optimizers.values())
+        state.started = state.world.now() - state.elapsed * bool(self.resumed)
         for updater, _ in self.stride.phases:
             updater.clear()
         start_training(state.model)
@@ -220,7 +252,9 @@ class Loop:
             error = step_error("The fit", error)
         if isinstance(first, EventError) and isinstance(error, EventError):
             first.failures += error.failures
-        if isinstance(first, TrainingError):
+        if state.world.is_broken and isinstance(error, WorkerError) and first is not None:
+            pass  # the same news again
+        elif isinstance(first, TrainingError):
             first.later.append(error)
         elif first is None:
             state.status, state.error = "failed", error
@@ -244,13 +278,13 @@ class Loop:
         return {"train": fingerprint(self.feed.data), "valid": fingerprint(self.valid.data) if self.valid else {}}
 
     def state_dict(self) -> dict[str, Any]:
-        "A checkpoint of this fit. Its tensors are the live ones: copy it before the next step."
+        "A checkpoint of this fit, which all ranks must ask for. Its tensors are the live ones: copy it at once."
         state, outside, now = self.state, self._outside or self._streams_and_modes(), self._fingerprints()
         # What changes as the data is read (a cache, a counter) does not tell which data it is.
         for role, facts in self.fingerprints.items():
             state.learner.unstable |= {(role, key) for key in facts if now[role].get(key) != facts[key]}
             self.fingerprints[role] = {key: facts[key] for key in facts if (role, key) not in state.learner.unstable}
-        return {
+        own = {
             **state.learner.weights(),
             "scheduler": {name: schedule.state_dict() for name, schedule in self.schedules.items()},
             "step": state.step,
@@ -283,6 +317,7 @@ class Loop:
                 "trainable": [parameter.requires_grad for parameter in state.model.parameters()],
             },
         }
+        return with_ranks(own if state.learner.engine.mesh is None else with_flags(own), state.world)
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         "Stand where `checkpoint` was taken. The callbacks' own state is loaded once they have begun."
@@ -298,7 +333,7 @@ class Loop:
         for name in _OF_STATE:
             setattr(state, name, fit[name])
         state.step, state.epoch, state.epoch_done = checkpoint["step"], checkpoint["epoch"], self.feed.done
-        state.reason, state.started = state.reason or fit["stop"], time.perf_counter() - fit["elapsed"]
+        state.reason, state.started = state.reason or fit["stop"], state.world.now() - fit["elapsed"]
         self.id, self.judged = fit["id"], fit["judged"]
         self.budget.origin, self.recorded, self._since = fit["origin"], fit["recorded"], fit["since"]
         self.stride.had_weight, self.stride.had_gradients = fit["has_learned"]

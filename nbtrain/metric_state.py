@@ -14,7 +14,7 @@ import torch
 from .tree import leaves, to_device
 
 # %% auto #0
-__all__ = ['metric_state', 'load_metric_state']
+__all__ = ['syncs_itself', 'metric_state', 'load_metric_state']
 
 # %% ../nbs/metric_state.ipynb #fca51793
 def _is_data(value: Any) -> bool:
@@ -38,6 +38,12 @@ def _fields(part: Any) -> dict[str, Any]:
     if hasattr(part, "update_count"):
         return {**part.metric_state, "_update_count": part.update_count}
     return {name: value for name, value in getattr(part, "__dict__", {}).items() if _is_data(value)}
+
+
+def syncs_itself(metric: Any) -> bool:
+    "Whether `metric` gathers its state from all ranks when it computes, as those of torchmetrics do."
+    parts = metric.modules() if isinstance(metric, torch.nn.Module) else ()
+    return any(getattr(part, "sync_on_compute", False) for part in parts)
 
 
 def _speaks_for_itself(metric: Any) -> bool:

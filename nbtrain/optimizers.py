@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from .copies import clone
 from .errors import ConfigError, listed, suggest
+from .shards import is_sharded, like
 
 # %% auto #0
 __all__ = ['build_optimizer', 'parameters_of', 'follow', 'names_of', 'check_rate', 'set_rate', 'optimizer_state',
@@ -161,7 +162,10 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: Mapping[
     position = {names[parameter]: index for index, parameter in enumerate(parameters_of(optimizer))}
     with torch.no_grad():
         for name, value in saved.pop("outside").items():
-            by_name[name].copy_(value)
+            by_name[name].copy_(like(by_name[name], value))
     del saved["kind"]
+    for name, moments in saved["state"].items():
+        if name in by_name and is_sharded(by_name[name]):
+            saved["state"][name] = {key: like(by_name[name], each) for key, each in moments.items()}
     saved["state"] = {position.get(key, key): value for key, value in saved["state"].items()}
     optimizer.load_state_dict({**saved, "param_groups": optimizer.state_dict()["param_groups"]})

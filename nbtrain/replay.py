@@ -8,7 +8,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,12 +24,12 @@ from .modes import buffers_kept
 from .optimizers import parameters_of
 from .state import State
 from .steps import is_row
-from .tracing import Origin, Trace
+from .tracing import Origin, Site, Trace
 from .tree import map_leaves, to_device
 from .update import Updater
 
 # %% auto #0
-__all__ = ['MOST_REPLAYS', 'Outcome', 'replay', 'take_rows', 'Suspects']
+__all__ = ['MOST_REPLAYS', 'Outcome', 'replay', 'replay_sharded', 'take_rows', 'Suspects']
 
 # %% ../nbs/replay.ipynb #8a189e9f
 def _modules(learner: Learner) -> list[nn.Module]:
@@ -102,6 +103,29 @@ def replay(learner: Learner, updater: Updater, batch: Any, streams: dict[str, An
         return Outcome([origin for origin in (trace.made if trace else ()) if not origin.is_meant], headline(error))
 
 # %% ../nbs/replay.ipynb #f07ab0e2
+def _note_first(found: list[Origin], name: str | None, module: Any, inputs: Any, output: Any) -> None:
+    for _, each in arrays(output) if not found else ():
+        if isinstance(each, torch.Tensor):  # the trace's own reading, which passes over a mask's minus infinity
+            origins = Trace(nn.Module()).origins(each, Site(name))
+            is_bad = origins and (not origins[0].is_meant or each.isposinf().any())
+            found += [replace(origins[0], kind="forward", name="an operation", is_meant=False)] if is_bad else []
+
+
+def replay_sharded(learner: Learner, updater: Updater, batch: Any, streams: dict[str, Any]) -> Outcome:
+    "All ranks must run a sharded model together, so this is one forward pass that looks at what each module gives."
+    batch, found = map_leaves(_copied, to_device(batch, learner.device)), list[Origin]()
+    trace = Trace(nn.Module(), batch)
+    given = [origin for _, each in arrays(batch) if isinstance(each, torch.Tensor) for origin in trace.origins(each)]
+    with _unfelt(learner), ExitStack() as hooks:
+        for name, module in learner.model.named_modules():
+            hooks.enter_context(module.register_forward_hook(partial(_note_first, found, name)))
+        rng.restore(streams, learner.generators)
+        result = updater.stepper.run(State(learner.model, batch=batch), Dispatcher())
+    loss = torch.as_tensor(result.losses["loss"]).detach()
+    _note_first(found, None, None, None, loss)
+    return Outcome(given or found[:1] if result.weight and not loss.isfinite() else ())
+
+
 def take_rows(batch: Any, rows: Sequence[int], size: int) -> Any:
     "Those `rows` of a batch of `size` samples."
 
@@ -140,6 +164,8 @@ class Suspects:
         origin, size = origins[0], self.size
         if origin.kind in ("parameter", "buffer"):
             return []
+        if self.learner.engine.mesh is not None:  # no rank can replay by itself
+            return sorted(_readings(origin, size)[0]) if size in map(len, origin.spread[:1]) else []
         if origin.kind != "batch":
             return [0] if size == 1 else sorted(self._turned(origin) or self._halved(origin))
         if len([*arrays(take_rows(self.batch, [0], size))]) < len([*arrays(self.batch)]):  # a tensor for each sample

@@ -19,20 +19,30 @@ from .checkpoint.store import Checkpoint, failure, newest_sound, seal_of, step_f
 from .copies import clone
 from .errors import CheckpointError, ConfigError, listed, warn
 from .feed.identity import differences
+from .feed.shared import moved
+from .learner import Learner
 from .loop import Loop
+from .parallel.parts import part_for, size_of
 from .schedules import settings_of
 from .settings import changes
 
 # %% auto #0
-__all__ = ['newest_of', 'tidy', 'data_changes', 'compare_fits', 'warn_if_outdated', 'warn_if_inexact', 'extended', 'meet']
+__all__ = ['newest_of', 'tidy', 'data_changes', 'compare_fits', 'warn_if_outdated', 'warn_if_inexact', 'extended', 'resized',
+           'meet']
 
 # %% ../nbs/resuming.ipynb #ed96962a
-def newest_of(fit: Path) -> Checkpoint | None:
+def newest_of(fit: Path, learner: Learner) -> Checkpoint | None:
     "The checkpoint that the stored `fit` goes on from."
     files = step_files(fit)
     if not files and (fit / "checkpoints.json").exists():
         raise CheckpointError(f"The checkpoints of {fit} are gone. To start again, use overwrite=True.", fit)
-    return newest_sound(files, fit) if files else None
+    checkpoint = newest_sound(files, fit, learner.engine.mesh) if files else None
+    found = learner.world.gather("finding the checkpoint", checkpoint and checkpoint.path and checkpoint.path.name)
+    if len(set(found)) > 1:
+        raise CheckpointError(
+            f"The ranks see different checkpoints in {fit}: {listed(found)}. They must share it.", fit
+        )
+    return checkpoint
 
 
 def tidy(fit: Path, checkpoint: Checkpoint) -> None:
@@ -52,9 +62,15 @@ def tidy(fit: Path, checkpoint: Checkpoint) -> None:
         ledger.add(entry, [Last(len(files))])  # killed between the file and the ledger
 
 # %% ../nbs/resuming.ipynb #41711534
+def _is_resized(loop: Loop, checkpoint: Mapping[str, Any]) -> bool:
+    return checkpoint["data"]["place"].get("size", 1) != loop.state.world_size
+
+
 def data_changes(loop: Loop, checkpoint: Mapping[str, Any]) -> list[str]:
     "How the data of `loop` differs from that of `checkpoint`."
     stored = checkpoint["data"]
+    if _is_resized(loop, checkpoint) and "own" in (stored["place"].get("split"), getattr(loop.feed, "split", None)):
+        return []  # it is meant to be split in another way
     found = [f"the training data: {each}" for each in differences(stored["fingerprint"], loop.fingerprints["train"])]
     in_valid = differences(stored["valid_fingerprint"], loop.fingerprints["valid"])
     if stored["kind"] != loop.feed.kind:
@@ -66,8 +82,10 @@ def compare_fits(loop: Loop, checkpoint: Mapping[str, Any], fit: Path, is_last: 
     "Refuse a `checkpoint` of another fit than `loop`. Tells whether the budget has grown."
     changed, unit = changes(checkpoint["settings"], loop.settings), loop.budget.unit
     has_grown = unit in changed and (changed[unit][0] or math.inf) < changed[unit][1]
-    if has_grown and is_last:  # and a scheduler's length follows the budget
-        changed = {key: values for key, values in changed.items() if key != unit and not key.endswith("scheduler")}
+    if has_grown and is_last:
+        del changed[unit]
+    if (has_grown and is_last) or _is_resized(loop, checkpoint):  # a scheduler's length follows the number of steps
+        changed = {key: values for key, values in changed.items() if not key.endswith(("scheduler", "from_step"))}
     found = [
         f"{key} was {old!r}, is now {new!r}" for key, (old, new) in changed.items() if not key.startswith("environment")
     ]
@@ -108,10 +126,16 @@ def warn_if_inexact(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
     changed = changes(checkpoint["settings"]["environment"], loop.settings["environment"])
     reasons = [f"{key} was {old}, is now {new}" for key, (old, new) in changed.items() if not key.startswith("code.")]
     reasons += _edits(loop, checkpoint)
+    if (size := size_of(checkpoint)) != loop.state.world_size:
+        reasons.append(f"the world size was {size}, is now {loop.state.world_size}")
+    elif ("was_sharded" in checkpoint) != (loop.state.learner.engine.mesh is not None):
+        reasons.append("it was sharded then or is now, but not both")
     if not checkpoint["fit"]["settled"]:
         reasons.append("it was cut off in the middle of a step")
     if reasons:
-        warn(f"This fit resumes, but may not be bit-exact: {'; '.join(reasons)}.")
+        warn(
+            f"This fit resumes, but {'is not' if size != loop.state.world_size else 'may not be'} bit-exact: {'; '.join(reasons)}."
+        )
 
 # %% ../nbs/resuming.ipynb #7ad53b85
 def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,6 +143,33 @@ def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     fit = {**checkpoint["fit"], "total_steps": loop.state.total_steps, "stop": None, "status": "running"}
     if any(event["kind"] == "restore" and event["step"] == checkpoint["step"] for event in fit["events"]):
         warn("The fit goes on from the best weights, restored at its end, not from its last.")
+    return {**_rescheduled(loop, checkpoint, checkpoint["step"] - fit["first_step"], is_news=True), "fit": fit}
+
+
+def resized(loop: Loop, checkpoint: Mapping[str, Any], has_grown: bool) -> dict[str, Any]:
+    "`checkpoint`, for another number of ranks: at the same place in the data, and in a schedule of epochs."
+    state, old, place = loop.state, checkpoint["data"]["place"], moved(checkpoint["data"]["place"], loop.feed)
+    part = extended(loop, checkpoint) if has_grown and loop.budget.unit != "epochs" else dict(checkpoint)
+    part["data"], fit = {**part["data"], "place": place}, dict(part["fit"])
+    epochs, batches = fit["origin"]
+    fit["origin"] = epochs, batches * old.get("size", 1) // state.world_size
+    fit |= {"stop": None, "status": "running"} if has_grown else {}
+    if loop.budget.unit == "epochs" and (length := loop.feed.length) and state.total_steps is not None:
+        here = (place["epoch"] - 1, place["consumed"]) if place["active"] and not place["done"] else (place["epoch"], 0)
+        each, end = loop.stride.accumulate, (epochs + int(loop.budget.amount), fit["origin"][1])
+        left = (
+            (end[0] - here[0] - 1) * math.ceil(length / each)
+            + math.ceil((length - here[1]) / each)
+            + math.ceil(end[1] / each)
+        )
+        fit["total_steps"] = part["step"] + max(left, 0)
+        part = _rescheduled(loop, part, state.total_steps - state.first_step - max(left, 0), is_news=has_grown)
+    return {**part, "fit": fit}
+
+
+def _rescheduled(loop: Loop, checkpoint: Mapping[str, Any], steps: int, is_news: bool) -> dict[str, Any]:
+    "`checkpoint` with the schedules of `loop`, as they are after so many `steps`."
+    first = checkpoint["fit"]["first_step"]
     schedulers, optimizers = dict(checkpoint["scheduler"]), dict(checkpoint["optimizers"])
     for name, schedule in loop.schedules.items():
         key = f"{loop.state.learner.updaters[name].prefix}scheduler"
@@ -126,26 +177,31 @@ def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         if not is_remade or isinstance(schedule.scheduler, ReduceLROnPlateau):
             continue
         every, stored = loop.state.learner.updaters[name].every, optimizers[name]["param_groups"]
-        for _ in range(checkpoint["step"] // every - fit["first_step"] // every):
+        for _ in range((first + steps) // every - first // every):
             schedule.step()
         groups = [{**old, **new} for old, new in zip(stored, settings_of(schedule.optimizer))]
-        if any(old["lr"] != new["lr"] for old, new in zip(stored, groups)):
+        if is_news and any(old["lr"] != new["lr"] for old, new in zip(stored, groups)):
             warn(
                 f"The schedule now spans {loop.budget}, so the rate moves from {stored[0]['lr']:.3g} to "
                 f"{groups[0]['lr']:.3g}. The result will differ from a fit that had this budget from its start."
             )
         schedulers[name], optimizers[name] = clone(schedule.state_dict()), {**optimizers[name], "param_groups": groups}
-    return {**checkpoint, "fit": fit, "scheduler": schedulers, "optimizers": optimizers}
+    return {**checkpoint, "scheduler": schedulers, "optimizers": optimizers}
 
 
 def meet(loop: Loop, folder: Path, number: int) -> Mapping[str, Any] | None:
     "The checkpoint that fit `number` in `folder` goes on from, or `None` if it starts afresh."
     fit, later = fit_folder(folder, number), [each for each in stored_fits(folder) if each > number]
-    checkpoint = newest_of(fit)
+    learner = loop.state.learner
+    checkpoint = newest_of(fit, learner)
     if checkpoint is None and later:
         raise CheckpointError(f"{fit} has no checkpoint, but later fits built on it. Use overwrite=True.", fit)
     if checkpoint is None or not (later or checkpoint["step"] > checkpoint["fit"]["first_step"]):
         return None
-    has_grown = compare_fits(loop, checkpoint, fit, is_last=not later)
-    tidy(fit, checkpoint)
-    return extended(loop, checkpoint) if has_grown else checkpoint
+    part = part_for(checkpoint, learner.world, learner.engine.mesh)
+    has_grown = compare_fits(loop, part, fit, is_last=not later)
+    learner.world.gather("comparing the stored fit")  # so that nothing is tidied if any rank refuses
+    learner.world.first("tidying the folder", lambda: tidy(fit, checkpoint))
+    if _is_resized(loop, part):
+        return resized(loop, part, has_grown)
+    return extended(loop, part) if has_grown else part

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 # %% auto #0
-__all__ = ['GENERATORS', 'state_of', 'set_state', 'capture', 'restore', 'seed_all', 'preserved', 'owned', 'Tracker']
+__all__ = ['GENERATORS', 'state_of', 'set_state', 'capture', 'restore', 'seed_all', 'fork', 'forked', 'preserved', 'owned',
+           'Tracker']
 
 # %% ../nbs/rng.ipynb #55e662b1
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -79,6 +80,20 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)
+
+
+def fork(rank: int, step: int) -> None:
+    "Give the global streams a course that no other `rank` has, even one that was seeded alike."
+    entropy = [int(torch.randint(2**62, (), device="cpu")), rank, step]
+    seed_all(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+
+def forked(states: dict[str, Any], rank: int, step: int) -> dict[str, Any]:
+    "`states`, as they would be after a `fork`."
+    with preserved():
+        restore(states)
+        fork(rank, step)
+        return {**capture(), "owned": states["owned"]}
 
 
 @contextmanager

@@ -72,10 +72,14 @@ def _one_or_all(values: list[Any]) -> Any:
     return values[0] if all(value == values[0] for value in values) else values
 
 
+def _class_of(module: nn.Module) -> str:
+    return type(module).__name__.removeprefix("FSDP").lstrip("_")  # sharding a module gives it a subclass
+
+
 def _layers(model: nn.Module) -> dict[str, str]:
     leaves = {name: module for name, module in model.named_modules() if not module._modules}
     return {
-        name.replace("_orig_mod.", ""): re.sub(r" at 0x\w+", "", f"{type(module).__name__}({module.extra_repr()})")
+        name.replace("_orig_mod.", ""): re.sub(r" at 0x\w+", "", f"{_class_of(module)}({module.extra_repr()})")
         for name, module in leaves.items()
     }
 
@@ -160,7 +164,7 @@ def settings_of_fit(loop: Loop, **given: Any) -> dict[str, Any]:
         "metrics": dict(loop.metrics),
         "callbacks": {name: each.settings() for name, each in loop.hooks.callbacks.items() if _declares(each)},
         "from_step": state.step,
-        "model": type(getattr(state.model, "_orig_mod", state.model)),
+        "model": _class_of(getattr(state.model, "_orig_mod", state.model)),
         "trainable": f"{len(trainable)} tensors #{zlib.crc32(' '.join(trainable).encode()):08x}",
         "environment": {
             "python": "{}.{}".format(*sys.version_info),

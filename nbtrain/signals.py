@@ -29,7 +29,9 @@ def deferred_signals(state: State) -> Iterator[list[int]]:
             if number == signal.SIGTERM:
                 os._exit(0)
             return
-        is_second, state.interrupted = state.interrupted and number == signal.SIGINT, True
+        # With several ranks, news of another's signal may come just ahead of this one's own.
+        is_pausing = state.interrupted if state.world_size == 1 else signal.SIGINT in arrived
+        is_second, state.interrupted = is_pausing and number == signal.SIGINT, True
         arrived.append(number)
         if is_second:
             raise KeyboardInterrupt

@@ -16,6 +16,7 @@ import torch
 
 from .errors import ConfigError, choose
 from .history import History
+from .world import World
 
 if TYPE_CHECKING:
     from nbtrain.checkpoint.retention import Best
@@ -37,7 +38,8 @@ class State:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     name: str = ""  # of the run
     dir: Path | None = None  # this fit's own folder
-    rank: int = 0
+    rank: int = 0  # of this process, from 0
+    world_size: int = 1  # how many processes train together
     parents: list[Run] = field(default_factory=list)  # the runs that this one continues, oldest first
 
     step: int = 0  # steps done
@@ -69,6 +71,7 @@ class State:
     interrupted: bool = False  # whether a pause has been asked for
     error: BaseException | None = None
     started: float = field(default_factory=time.perf_counter)
+    world: World = field(default_factory=World)
 
     learner: Learner = field(init=False)
     loop: Loop = field(init=False)
@@ -80,8 +83,8 @@ class State:
 
     @property
     def elapsed(self) -> float:
-        "Seconds that this fit has run, pauses aside."
-        return time.perf_counter() - self.started
+        "Seconds that this fit has run, pauses aside. It is the same on all ranks."
+        return self.world.now() - self.started
 
     @property
     def progress(self) -> float | None:

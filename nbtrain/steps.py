@@ -16,7 +16,9 @@ import torch
 
 from .callback import Dispatcher
 from .errors import ConfigError
+from .feed.base import STAND_IN
 from .own_loss import Criterion, OwnLoss
+from .parallel.engine import Engine
 from .state import State
 from .tally import Result, scalar
 from .tree import batch_size, outline, to_device
@@ -127,8 +129,9 @@ class Stepper:
         step: Callable[[Any, Any], Any] | None = None,
         device: torch.device | None = None,
         precision: str = "fp32",
+        engine: Engine | None = None,
     ) -> None:
-        self.model, self.loss, self.step = model, loss, step
+        self.model, self.loss, self.step, self.engine = model, loss, step, engine or Engine()
         self.device, self.dtype = device or torch.device("cpu"), PRECISIONS[precision]
         self._own_loss = OwnLoss(field)
         self._criterion: Criterion | None = None  # of the model's own loss, in the latest batch
@@ -139,6 +142,9 @@ class Stepper:
 
     def compute(self, batch: Any, on_outputs: Callable[[Any, Any], Any] | None = None) -> tuple[Any, Any, Any]:
         "The losses, outputs and targets of a `batch` that is on the device."
+        return self.engine.forward(self._compute, batch, on_outputs)
+
+    def _compute(self, batch: Any, on_outputs: Callable[[Any, Any], Any] | None) -> tuple[Any, Any, Any]:
         if self.step is None and self.loss is not None:
             if not (len(batch) > 1 if is_row(batch) else isinstance(batch, Mapping) and "labels" in batch):
                 raise _no_rule(batch, 'a loss needs a tuple (*inputs, target) or a mapping with "labels"')
@@ -203,6 +209,8 @@ class Stepper:
             raise ConfigError(f'A "weight" is what the loss is a mean over, so it cannot be {weight}.')
         else:
             count = weight
+        if state.samples is STAND_IN:
+            weight = count = size = 0
         return Result(
             losses, weight, count, size, outputs, targets, is_summed(loss), _option(loss, "ignore_index", -100)
         )

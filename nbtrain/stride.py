@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import rng
-from .blame import Attempt, blame
+from .blame import Attempt, blame_a_rank
 from .callback import Dispatcher
 from .errors import NonFiniteError, is_poisoned, step_error
 from .feed.base import Feed, Item
@@ -18,7 +18,7 @@ from .feed.workers import plain_indices
 from .guard import Buffers
 from .schedules import Schedule
 from .state import State
-from .tally import Tally
+from .tally import Result, Tally
 from .update import Updater
 from .validation import drop_batch
 
@@ -51,6 +51,7 @@ class Stride:
         self.had_gradients: dict[str, bool] = {}  # likewise, for each phase that has run
         self._mark: tuple[Any, Any] | None = None  # the way back, until an update begins
         self._stage = ""
+        self._has_begun = False  # whether this phase's step has had a backward pass, on any rank
 
     def take(self) -> None:
         "Take one step, unless the epoch turns out to have no batch left."
@@ -79,8 +80,8 @@ class Stride:
             drop_batch(state)
 
     def _train(self, updater: Updater, schedule: Schedule, group: Sequence[Item], is_last: bool) -> None:
-        state, hooks, stepper, attempts, size = self.state, self.hooks, updater.stepper, [], 0
-        state.phase = updater.phase
+        state, hooks, stepper, attempts = self.state, self.hooks, updater.stepper, []
+        state.phase, size, self._has_begun = updater.phase, 0.0, False
         if self.guards:
             self.buffers.remember()
         for number, (loaded, state.samples) in enumerate(group, start=1):
@@ -89,12 +90,7 @@ class Stride:
             if self.guards:
                 attempts.append(Attempt(state.batch if edited else loaded, state.samples, self.streams.capture()))
             result = stepper.run(state, hooks, None if edited else loaded)
-            if result.weight:
-                self._stage, self.had_weight = "The backward pass", True
-                if hooks.fire("on_backward_begin", state):
-                    self.had_gradients[updater.prefix] = True  # or at least, their absence is meant
-                else:
-                    updater.backward(result, len(group))
+            self._backward(updater, result, number, len(group))
             self.tally.add(result, updater.prefix)
             size += result.size if is_last else 0
             del result  # or its outputs would live through the next forward pass
@@ -104,7 +100,7 @@ class Stride:
 
         self._stage, gradients = "The update", updater.gradients()
         checks = [updater.check(gradients)] if self.guards or updater.scaler else []
-        loss, bad = self.tally.fetch(f"{updater.prefix}loss", checks)
+        loss, (*bad, size) = self.tally.fetch(f"{updater.prefix}loss", [*checks, size])
         if any(bad) or (self.guards and not math.isfinite(loss)):
             updates = self._drop(updater, attempts, loss, any(bad))
         else:
@@ -113,17 +109,33 @@ class Stride:
         rate, self._mark = updater.rate * scale, None
         if updates:
             updater.apply(scale)
-        state.step, state.samples_seen = state.step + is_last, state.samples_seen + size
+        state.step, state.samples_seen = state.step + is_last, state.samples_seen + int(size)
         self._finish(updater, schedule, {"loss": loss, "lr": rate}, updates, is_last)
+
+    def _backward(self, updater: Updater, result: Result, number: int, batches: int) -> None:
+        self._stage, engine = "The backward pass", updater.stepper.engine
+        weight, is_skipped = engine.weigh(
+            result.weight, bool(result.weight) and self.hooks.fire("on_backward_begin", self.state)
+        )
+        if weight:
+            self.had_weight = self._has_begun = True
+        if is_skipped:
+            self.had_gradients[updater.prefix] = True  # or at least, their absence is meant
+        if weight and not is_skipped:
+            updater.backward(result, batches, weight, is_last=number == batches)
+        elif self._has_begun and number == batches:
+            engine.finish(result.losses["loss"], updater.optimizer)
 
     def _accept(self, updater: Updater, gradients: Sequence[Any]) -> bool:
         updater.streak = 0
         self.had_gradients[updater.prefix] = bool(gradients) or self.had_gradients.get(updater.prefix, False)
         if not self.tally.has_news and self.guards:  # every batch weighed zero
             self.buffers.put_back()
-        updates = bool(gradients) and not self.hooks.fire("after_backward", self.state)
+        is_dropped = not gradients
+        if gradients and self.hooks.listeners["after_backward"]:
+            is_dropped = self.state.world.any("an update", self.hooks.fire("after_backward", self.state))
         self.tally.commit()
-        return updates
+        return not is_dropped
 
     def _finish(
         self, updater: Updater, schedule: Schedule, values: Mapping[str, float], updated: bool, is_last: bool
@@ -155,8 +167,8 @@ class Stride:
             self.tally.discard()
             if scaler and overflowed:  # the scale was not at fault, and a bad sample in each epoch would wear it away
                 scaler.update(scaler.get_scale() / scaler.get_backoff_factor())
-            error = blame(state, updater, attempts, loss)
-            if not self.hooks.fire("on_nonfinite", state, error):
+            error = blame_a_rank(state, updater, attempts, loss)
+            if not state.world.any("a step that was not finite", self.hooks.fire("on_nonfinite", state, error)):
                 self._skip(error, streak)
             updater.streak = streak
         return False
@@ -172,6 +184,7 @@ class Stride:
     def _take_back(self, error: BaseException, step: int) -> None:
         state, mark, self._mark = self.state, self._mark, None
         self.tally.discard()
+        state.learner.engine.reset()
         for updater, _ in self.phases:
             updater.clear()
         if mark is not None and not is_poisoned(error):

@@ -16,8 +16,9 @@ import torch
 
 from .devices import read
 from .errors import ConfigError, EventError, Failure
-from .metric_state import load_metric_state, metric_state
-from .tree import map_leaves, outline
+from .metric_state import load_metric_state, metric_state, syncs_itself
+from .tree import map_leaves, outline, to_device
+from .world import World
 
 # %% auto #0
 __all__ = ['Result', 'scalar', 'is_object', 'named_metrics', 'directions_of', 'Tally']
@@ -98,8 +99,10 @@ def _for_metrics(leaf: Any) -> Any:
 class Tally:
     "Weighted totals of the results that it is given."
 
-    def __init__(self, metrics: Mapping[str, Any], model: torch.nn.Module, device: torch.device) -> None:
-        self.metrics, self.model, self.device = metrics, model, device
+    def __init__(
+        self, metrics: Mapping[str, Any], model: torch.nn.Module, device: torch.device, world: World | None = None
+    ) -> None:
+        self.metrics, self.model, self.device, self.world = metrics, model, device, world or World()
         self.objects: dict[str, Any] = {}  # our copies, by key
         self.totals: dict[str, list[float]] = {}  # [total, weight], by key; a sum has no weight
         self.functions: dict[str, tuple[Any, Any]] = {}
@@ -159,14 +162,27 @@ class Tally:
                 self._failures.append(Failure(f"The metric {name!r}", "its call", error))
 
     def fetch(self, key: str, others: Sequence[Any] = ()) -> tuple[float, list[float]]:
-        "The value of `key` over the batches that are not yet committed, and `others` as floats."
+        "The value of `key` over the batches that are not yet committed, and `others` as floats; both over all ranks."
         numbers = read([*self._numbers, *others])
         self._numbers, others = numbers[: len(self._numbers)], numbers[len(self._numbers) :]
+        if self.world.size > 1:
+            others, numbers = self._pool(others), self._numbers
         pairs = [numbers[2 * index : 2 * index + 2] for index, entry in enumerate(self._keys) if entry[0] == key]
         if len(pairs) == 1:
             return pairs[0][0], others
         weight = sum(pair[1] for pair in pairs)
         return sum(value * (share / weight if weight else 1) for value, share in pairs), others
+
+    def _pool(self, others: Sequence[float]) -> list[float]:
+        "Take in the other ranks' batches, so that all ranks have the same totals. Gives the sums of `others`."
+        own = [entry for entry in self._held if syncs_itself(self.metrics[entry[0]])]
+        sent = [entry[:2] if syncs_itself(self.metrics[entry[0]]) else entry for entry in self._held]
+        *pooled, sums = zip(*self.world.gather("the losses", (self._keys, self._numbers, sent, others)))
+        self._keys, self._numbers, held = ([each for part in parts for each in part] for parts in pooled)
+        for name, prefix, *_ in held:  # also on a rank that has had no batch, which must take part in its sync
+            self._object(name, prefix)
+        self._held = own + [to_device(entry, self.device) for entry in held if entry[2:]]
+        return [sum(each) for each in zip(*sums)]
 
     def commit(self) -> None:
         "Count what has been fetched."
@@ -226,3 +242,5 @@ class Tally:
         self.totals = state["totals"]
         for key, saved in state["objects"].items():
             load_metric_state(self._object(*self._split(key)), saved, self.device)
+            if state.get("is_borrowed") and syncs_itself(self.objects[key]):  # or it would be counted twice
+                self.objects[key].reset()

@@ -8,7 +8,8 @@ from __future__ import annotations
 import copy
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,15 @@ from .callback import Dispatcher, flatten
 from .checkpoint.retention import Best
 from .checkpoint.store import load_checkpoint
 from .conditions import Condition
-from .devices import pick_device
 from .display import make_display
 from .errors import ConfigError, choose, positive, warn
 from .feed import make_feed
+from .feed.base import Feed
 from .feed.identity import digest
 from .fitting import Fitter, load_callbacks, tentatively
 from .learner import Learner
 from .optimizers import build_optimizer, check_rate, follow, set_rate
+from .parallel import device_for, join, make_engine
 from .preflight import Preflight, PreflightReport
 from .preflight.gate import Gate
 from .rate_finder import RateSweep, find_rate
@@ -58,7 +60,9 @@ def _prepared(
     return optimizer
 
 
-def _phase_updaters(phases: Any, stepper: Stepper, lr: Any, clip: float | None) -> list[Updater]:
+def _checked(phases: Any) -> list[Phase]:
+    if phases is None:
+        return []
     named = isinstance(phases, Mapping) and all(isinstance(name, str) and name and "/" not in name for name in phases)
     if not named or not phases or not all(isinstance(phase, Phase) for phase in phases.values()):
         raise ConfigError('phases= takes names without a "/", each with its Phase: {"d": Phase(step, optimizer), ...}.')
@@ -66,6 +70,10 @@ def _phase_updaters(phases: Any, stepper: Stepper, lr: Any, clip: float | None) 
         raise ConfigError(
             "Each phase needs an optimizer of its own. For two losses on one optimizer, add them in a step."
         )
+    return list(phases.values())
+
+
+def _phase_updaters(phases: Mapping[str, Phase], stepper: Stepper, lr: Any, clip: float | None) -> list[Updater]:
     updaters = []
     for name, phase in phases.items():
         own = copy.copy(stepper)
@@ -117,6 +125,7 @@ class Trainer:
         precision: str = "fp32",  # or "bf16", or "fp16" with loss scaling
         accumulate: int = 1,  # batches in a step
         clip: float | None = None,  # the largest gradient norm
+        parallel: str | bool = "auto",  # with several processes: "ddp" (as "auto" is), "fsdp", or False to train alone
         seed: int | None = None,  # takes effect at the first fit, so it does not cover the model's initialisation
         dir: str | os.PathLike[str] | None = None,  # for checkpoints and records; without it, nothing is written
         resume: bool = False,  # go on with what `dir` holds
@@ -127,7 +136,8 @@ class Trainer:
         progress: str | bool = "auto",  # or "widget", "html", "bar", "text", or False for no display
     ) -> None:
         _check_parts(model, loss, step, seed)
-        metrics, chosen = named_metrics(metrics), pick_device(device)
+        metrics, world = named_metrics(metrics), join(parallel)
+        chosen = device_for(device, world)
         monitor = replace(monitor, n=1) if isinstance(monitor, Best) else Best(monitor)
         self._setup = Setup(
             metrics=metrics,
@@ -143,9 +153,18 @@ class Trainer:
         )
         Dispatcher([self._setup.callbacks, make_display(progress)])  # to refuse a misspelt hook at once
         clip, lr = None if clip is None else positive("clip", clip, whole=False), None if lr is None else check_rate(lr)
-        stepper = Stepper(
-            model.to(chosen), loss.to(chosen) if isinstance(loss, nn.Module) else loss, step, chosen, precision
+        parts = [
+            model,
+            loss,
+            step,
+            optimizer,
+            *(each for phase in _checked(phases) for each in (phase.step, phase.optimizer)),
+        ]
+        modules, made = (
+            [each for each in parts if isinstance(each, kind)] for kind in (nn.Module, torch.optim.Optimizer)
         )
+        engine = make_engine(parallel, world, list(dict.fromkeys(modules)), made, chosen)
+        stepper = Stepper(model, loss, step, chosen, precision, engine)
         if phases is None:
             own_rate = {"lr": lr} if isinstance(optimizer, type | None) and isinstance(lr, float) else {}
             built = build_optimizer(model, optimizer, {**(optimizer_args or {}), **own_rate})
@@ -177,6 +196,16 @@ class Trainer:
     def device(self) -> torch.device:
         "Where the model is."
         return self._learner.device
+
+    @property
+    def rank(self) -> int:
+        "Which of the processes this is, from 0."
+        return self._learner.world.rank
+
+    @property
+    def world_size(self) -> int:
+        "How many processes train together."
+        return self._learner.world.size
 
     @property
     def runs(self) -> list[Run]:
@@ -213,17 +242,17 @@ class Trainer:
             return fitter.start(job)
 
     def _job(self, train: Any, valid: Any, budget: Budget, lr: Any, *others: Any) -> Job:
-        last = self._fitter.job
+        last, world = self._fitter.job, self._learner.world
         if train is None and last is None:
             raise ConfigError("The first fit needs training data: trainer.fit(train, valid, epochs=...).")
         if train is None and last is not None:
             train, valid = last.feed.data, last.valid.data if valid is None and last.valid else valid
-        feed = last.feed if last and last.feed.data is train else make_feed(train, "The training data")
+        feed = last.feed if last and last.feed.data is train else make_feed(train, "The training data", world)
         valid_feed = last.valid if last and last.valid and last.valid.data is valid else None
         if _is_named_sets(valid):
             raise ConfigError("A fit takes one validation set. For several, use trainer.evaluate({name: data, ...}).")
         if valid_feed is None and valid is not None:
-            valid_feed = finite_feed(valid, "The validation data")
+            valid_feed = finite_feed(valid, "The validation data", world)
         self._follow_model()
         return Job(feed, valid_feed, budget, None if lr is None else check_rate(lr), *others)
 
@@ -252,7 +281,7 @@ class Trainer:
         self._restore(_checkpoint(checkpoint))
 
     def _restore(self, checkpoint: Mapping[str, Any], has_rate: bool = False) -> None:
-        asked = settings_of(self.optimizer)[0]
+        asked, checkpoint = settings_of(self.optimizer)[0], self._fitter.part_of(checkpoint)
         head = next((run for run in self.runs if run.id == checkpoint["fit"]["id"]), None)
         self._learner.restore(checkpoint if head else {**checkpoint, "loss_buffers": {}})  # another trainer's loss
         stored = self.optimizer.param_groups[0]
@@ -262,7 +291,8 @@ class Trainer:
                 message = f"The checkpoint's {key}={stored.get(key)} replaces this trainer's {asked.get(key)}."
                 warn(f"{message} To use your own, {repair}.")
         load_callbacks(Dispatcher(self._setup.callbacks), checkpoint)
-        rng.restore(checkpoint["rng"], self._learner.generators)
+        streams = checkpoint["rng"] if self.world_size == 1 else {**rng.capture(), "owned": checkpoint["rng"]["owned"]}
+        rng.restore(streams, self._learner.generators)
         self._fitter.head = head
 
     def stop(self, reason: str = "stopped by request") -> None:
@@ -283,7 +313,7 @@ class Trainer:
         amounts = [given.arguments[unit] for unit in ("epochs", "steps", "minutes")]
         budget = Budget.of(*amounts) if amounts != [None] * 3 else Budget("unknown", 1)
         others = [given.arguments[name] for name in ("lr", "schedule", "valid_every", "callbacks", "name")]
-        with tentatively(self._learner), rng.preserved():
+        with self._learner.world.together("the end of the check"), tentatively(self._learner), rng.preserved():
             return self._fitter.gate.inspect(self._fitter.assemble(self._job(train, valid, budget, *others)).state)
 
     def lr_find(
@@ -297,7 +327,15 @@ class Trainer:
         "Try rising rates, and suggest one. The model, the optimizer and the random streams are left as they were."
         self._fitter.require_idle()
         self._follow_model()
-        return find_rate(self._setup, self._learner, train, low, high, steps)
+        with self._learner.world.together("the end of lr_find"):
+            return find_rate(self._setup, self._learner, train, low, high, steps)
+
+    @contextmanager
+    def _passing_over(self, data: Any, role: str) -> Iterator[Feed]:
+        with (world := self._learner.world).together("the end of the data"):
+            feed = finite_feed(data, role, world)
+            with self._learner.looking(feed):
+                yield feed
 
     def _onlooker(self) -> tuple[State, Dispatcher]:
         self.model.to(self.device)
@@ -314,8 +352,7 @@ class Trainer:
         "The loss and metrics on `data`; for named sets the keys are `name/loss` and so on."
         if isinstance(data, Mapping) and _is_named_sets(data):
             return {f"{name}/{key}": value for name, each in data.items() for key, value in self.evaluate(each).items()}
-        feed = finite_feed(data, "The data to evaluate")
-        with self._learner.looking(feed):
+        with self._passing_over(data, "The data to evaluate") as feed:
             return measure(*self._onlooker(), feed, self._setup.metrics) or {}
 
     def predict(
@@ -324,10 +361,9 @@ class Trainer:
         step: Callable[[Any, Any], Any] | None = None,  # `step(model, batch)` gives the outputs of any kind of batch
     ) -> Any:
         "The model's outputs for `data`, joined on the CPU; a list with an entry a sample if they are ragged."
-        feed = finite_feed(data, "The data to predict")
         if getattr(data, "shuffle", False) is True or isinstance(getattr(data, "sampler", None), RandomSampler):
             warn("This data is shuffled, so the predictions are not in the order of its rows.")
-        with self._learner.looking(feed):
+        with self._passing_over(data, "The data to predict") as feed:
             return gather(*self._onlooker(), feed, step)
 
 

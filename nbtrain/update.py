@@ -16,6 +16,7 @@ from .errors import ConfigError, positive
 from .guard import GradientCheck
 from .optimizers import parameters_of
 from .schedules import settings_of
+from .shards import local
 from .steps import Stepper
 from .tally import Result
 
@@ -57,23 +58,26 @@ class Updater:
         self._guess = self._weight = 0.0
         self._order: dict[torch.Tensor, int] = {}
 
-    def backward(self, result: Result, batches: int) -> None:
-        "Add the gradients of one of the step's `batches`."
-        loss = result.losses["loss"]
-        if not getattr(loss, "requires_grad", False):
+    def backward(self, result: Result, batches: int, weight: float | None = None, is_last: bool = True) -> None:
+        "Add the gradients of one of the step's `batches`, whose mean `weight` over the ranks may be given."
+        loss, engine, weight = result.losses["loss"], self.stepper.engine, weight or result.weight
+        if result.weight and not getattr(loss, "requires_grad", False):
             raise ConfigError(
                 "The loss has no gradient, so nothing can be learned from it. Are all parameters frozen, or was it "
                 "detached (by .item(), .detach(), argmax or no_grad)?"
             )
-        if batches > 1 and not result.summed:
-            self._guess = self._guess or result.weight * batches
-            self._weight += result.weight
-            loss = loss * (result.weight / self._guess)
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+        if batches * engine.world.size > 1:
+            self._guess = self._guess or weight * batches
+            self._weight = self._guess if result.summed else self._weight + weight
+            loss = loss * (engine.world.size if result.summed else result.weight / self._guess)
+        is_scaled = self.scaler and isinstance(loss, torch.Tensor)
+        engine.backward(self.scaler.scale(loss) if is_scaled else loss, self.optimizer, is_last, bool(result.weight))  # type: ignore[union-attr]
 
     def gradients(self) -> list[torch.Tensor]:
-        "Finish the gradients, once the last batch is in."
+        "Finish the gradients, once the last batch is in. Gives this rank's part of them."
         gradients = [gradient for p in parameters_of(self.optimizer) if (gradient := p.grad) is not None]
+        if self.stepper.engine.mesh is not None:
+            gradients = [local(gradient).detach() for gradient in gradients]
         if gradients and self.scaler:
             self.scaler.unscale_(self.optimizer)
             self.scaler.update()  # it has seen whether they overflowed

@@ -13,7 +13,7 @@ import torch
 from . import rng
 from .callback import Dispatcher
 from .errors import ConfigError, TrainingError, release, step_error
-from .feed.base import Feed
+from .feed.base import STAND_IN, Feed
 from .feed.workers import plain_indices
 from .modes import buffers_kept
 from .state import State
@@ -39,10 +39,10 @@ def measure(
     give_up: Callable[[], bool] = bool,  # asked before each batch
 ) -> dict[str, float] | None:
     "The losses and metrics over all of `feed`, or `None` if it was given up. Call it inside `looking`."
-    tally = Tally(metrics, state.model, state.device)
+    tally = Tally(metrics, state.model, state.device, state.world)
     with buffers_kept(*state.learner.modules), rng.preserved(feed.generators):
         for loaded, samples in feed.whole():
-            if give_up():
+            if state.world.any("a validation", give_up()):
                 return None
             try:
                 for updater in state.learner.updaters.values():
@@ -77,10 +77,13 @@ def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any
                 stepper.prepare(state, hooks, loaded)
                 with stepper.autocast():
                     state.targets = target_of(state.batch)
-                    state.outputs = (step or call_model)(state.model, state.batch)
+                    state.outputs = stepper.engine.forward(step or call_model, state.model, state.batch)
                     outputs = to_cpu(hooks.fire("after_outputs", state, state.outputs))
-                parts.append(map_leaves(_full_precision, outputs) if stepper.dtype else outputs)
-                sizes.append(batch_size(state.batch, len(state.samples)))
+                outputs = map_leaves(_full_precision, outputs) if stepper.dtype else outputs
+                own = None if state.samples is STAND_IN else (outputs, batch_size(state.batch, len(state.samples)))
+                for part, size in filter(None, state.world.gather("the predictions", own)):
+                    parts.append(part)
+                    sizes.append(size)
             except TrainingError:
                 raise
             except Exception as error:

@@ -16,11 +16,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .record import RECORD_FILES
+from .sharded import sweep_shards
 from .store import failure, step_files
 from ..errors import ConfigError, warn
 
 # %% auto #0
-__all__ = ['locked', 'is_live', 'fit_folder', 'stored_fits', 'remove', 'sweep', 'clear']
+__all__ = ['locked', 'is_visible', 'is_live', 'fit_folder', 'stored_fits', 'remove', 'sweep', 'clear']
 
 # %% ../../nbs/checkpoint/folder.ipynb #e47f0336
 _held: set[int] = set()
@@ -73,6 +74,16 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def is_visible(folder: Path, seconds: float = 10) -> bool:
+    "Whether this process sees the `folder` that another has just `locked`. A network file system may take a moment."
+    deadline = time.monotonic() + seconds
+    while not (folder.parent.is_dir() and os.listdir(folder.parent) and (folder / ".nbtrain.lock").exists()):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
 def is_live(folder: Path) -> bool:
     "Whether a fit is running in `folder`."
     with suppress(OSError), (folder / ".nbtrain.lock").open("rb") as file, warnings.catch_warnings(action="ignore"):
@@ -103,12 +114,13 @@ def remove(paths: list[Path]) -> None:
 def sweep(fit: Path) -> None:
     "Remove what a killed save left behind."
     remove(list(fit.glob(".????????.partial")))
+    sweep_shards(fit)
 
 
 def clear(fit: Path) -> None:
     "Remove all that nbtrain wrote in the folder `fit`."
-    sweep(fit)
     ours = [fit / name for name in ("checkpoints.json", *reversed(RECORD_FILES))]
     remove([*step_files(fit), *fit.glob("step-*.ckpt.damaged"), *ours])
+    sweep(fit)
     with suppress(OSError):
         fit.rmdir()

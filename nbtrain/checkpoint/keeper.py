@@ -16,10 +16,12 @@ from .memory import MemoryShelf
 from .plain import encode
 from .retention import Best, Entry, Last
 from .shelf import Shelf
-from .store import Checkpoint
+from .store import Checkpoint, opened
 from ..conditions import Condition, Every
 from ..errors import CheckpointError, ConfigError, NonFiniteError, is_poisoned
 from ..metric_state import metric_state
+from ..parallel.parts import made_whole
+from ..shards import like, local
 from ..state import State
 from ..tally import is_object
 
@@ -82,13 +84,17 @@ class Checkpoints(Callback):
             return
         self.shelf.poll()
         is_asked = self.when.due(state, hook) and self.when(state)
+        if not isinstance(self.when, Every):  # which all ranks read alike
+            is_asked = state.world.any("the condition for saving", is_asked)
         is_point = hook != "on_batch_end" and state.loop.recorded == state.step
         if not (is_asked or is_point):
             return
         entry = self._entry(state, self._scores(state))
         self._judged, is_new = (state.step, repr(entry.scores)), self._judged != (state.step, repr(entry.scores))
         is_saved = not is_new and self.shelf.entries and self.shelf.entries[-1].step == state.step
-        if not is_saved and (is_asked or self.at_points or self._is_wanted(entry)):
+        is_due = not is_saved and (is_asked or self.at_points or self._is_wanted(entry))
+        is_due, entry = state.world.gather("deciding to save", (is_due, entry))[0]
+        if is_due:
             self._save(state, entry)
 
     def _scores(self, state: State) -> dict[str, float]:
@@ -107,39 +113,55 @@ class Checkpoints(Callback):
 
     def _save(self, state: State, entry: Entry) -> None:
         state.learner.check()
-        self.shelf.put(entry, {**state.loop.state_dict(), "scores": entry.scores}, self.policies)
+        self._wait(state)
+        self.shelf.put(entry, {**self._contents(state), "scores": entry.scores}, self.policies)
+
+    def _contents(self, state: State) -> dict[str, Any]:
+        return state.loop.state_dict()
+
+    def _wait(self, state: State) -> None:
+        self.shelf.wait()
+        self.shelf.entries = state.world.gather("the last save", self.shelf.entries)[0]
 
     def _save_final(self, state: State) -> None:
         # A callback may have changed the weights since they were scored, and then the scored ones must stay.
-        self.shelf.wait()
+        self._wait(state)
         last = self.shelf.entries[-1] if self.shelf.entries else None
         if last is None or last.step != state.step:
             is_judged = self._judged is not None and self._judged[0] == state.step
             entry = self._entry(state, {} if is_judged or state.validates else self._scores(state))
-        elif not last.scores or _same(self.shelf.checkpoint(last), state.learner.weights()["model"]):
+        elif not last.scores or not state.world.any(
+            "comparing the weights", _differs(self.shelf.checkpoint(last), state)
+        ):
             entry = Entry(last.name, state.step, state.epoch, last.scores)
         else:
             entry = self._entry(state, {}, "-2")
-        self._save(state, entry)
-        self.shelf.wait()
+        self._save(state, state.world.gather("naming the last save", entry)[0])
+        self._wait(state)
         self.has_final = True
 
     def _may_save_final(self, state: State) -> bool:
         return state.settled and not isinstance(state.error, CheckpointError)
 
+    def _all_may_save_final(self, state: State) -> bool:
+        if state.world.is_broken:
+            return False
+        own = (not self.has_final and self._may_save_final(state), state.step, state.loop.recorded)
+        return own[0] & (len(set(state.world.gather("the last save", own))) == 1)
+
     def on_interrupt(self, state: State) -> None:
-        if self._may_save_final(state):
+        if self._all_may_save_final(state):
             self._save_final(state)
 
     def on_train_end(self, state: State) -> None:
         try:
-            if not self.has_final and self._may_save_final(state):
+            if self._all_may_save_final(state):
                 self._save_final(state)
         except NonFiniteError:
             if state.error is None:  # or else it has been reported
                 raise
         finally:
-            self.shelf.close()
+            self.shelf.close(state.world.is_broken)
 
     def state_dict(self) -> dict[str, Any]:
         return self.when.state_dict()
@@ -149,13 +171,17 @@ class Checkpoints(Callback):
             self.when.load_state_dict(state)
 
 
-def _same(checkpoint: Checkpoint, weights: Mapping[str, Any]) -> bool:
+def _differs(checkpoint: Checkpoint, state: State) -> bool:
+    weights, mesh = state.learner.weights()["model"], state.learner.engine.mesh
+    if state.rank and mesh is None:
+        return False  # rank 0 has the same weights
     try:
-        saved = checkpoint["model"]
+        saved = (checkpoint if mesh is None or not checkpoint.path else opened(checkpoint.path, mesh))["model"]
     except CheckpointError:
-        return False
+        return True
     tensors = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor) and not is_lazy(value)}
-    return all(torch.equal(value.cpu().to_dense(), saved[name].to_dense()) for name, value in tensors.items())
+    pairs = ((local(value), local(like(value, saved[name]))) for name, value in tensors.items())
+    return not all(torch.equal(now.cpu().to_dense(), then.cpu().to_dense()) for now, then in pairs)
 
 # %% ../../nbs/checkpoint/keeper.ipynb #ef6a40df
 class Snapshots(Checkpoints):
@@ -168,6 +194,18 @@ class Snapshots(Checkpoints):
         self.on_disk = on_disk
 
     on_batch_end = Callback.on_batch_end  # no work in the step
+
+    def _contents(self, state: State) -> dict[str, Any]:
+        contents = super()._contents(state)
+        return contents if state.learner.engine.mesh is None else made_whole(contents)
+
+    def on_train_end(self, state: State) -> None:
+        # Having lost the other ranks, a rank that holds the whole model can still keep what has been learned.
+        is_lone = state.world.is_broken and state.learner.engine.mesh is None and not state.dir
+        if is_lone and state.settled and self._may_save_final(state):
+            with state.world.alone():
+                self._save_final(state)
+        super().on_train_end(state)
 
     def _may_save_final(self, state: State) -> bool:
         if is_poisoned(state.error) or state.loop.resumed is not None:

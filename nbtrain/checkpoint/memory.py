@@ -54,6 +54,9 @@ class Snapshot(Checkpoint):
         _snapshots[next(_numbers)] = self
         _make_room()
 
+    def __reduce__(self) -> Any:  # its file, if it has one, ends with this process
+        return (Snapshot, (self.load(),)) if self._state or self._file else (_dropped, (self.step, self.epoch))
+
     def _tensors(self) -> dict[int, torch.Tensor]:
         found: dict[int, torch.Tensor] = {}
         map_tensors(lambda tensor: None if is_lazy(tensor) else found.setdefault(id(tensor), tensor), self._state)
@@ -88,6 +91,12 @@ class Snapshot(Checkpoint):
         return map_tensors(lambda key: key if is_lazy(key) else tensors[int(key)], self._rest)
 
 
+def _dropped(step: int, epoch: int) -> Snapshot:
+    snapshot = Snapshot({"step": step, "epoch": epoch})
+    snapshot._state = None
+    return snapshot
+
+
 def _make_room() -> None:
     in_memory = on_disk = 0
     for age, snapshot in enumerate(reversed(list(_snapshots.values()))):
@@ -114,7 +123,7 @@ class MemoryShelf:
     def checkpoint(self, entry: Entry) -> Checkpoint:
         return self._snapshots[entry.name]
 
-    def wait(self) -> None:
+    def wait(self, is_alone: bool = False) -> None:
         "Nothing is ever pending."
 
     poll = close = wait

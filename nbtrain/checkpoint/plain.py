@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from ..copies import ATOMS
 from ..errors import CheckpointError
+from ..shards import is_sharded
 
 # %% auto #0
 __all__ = ['encode', 'decode']
@@ -49,7 +50,7 @@ def encode(node: Any, path: str = "checkpoint") -> Any:
     if isinstance(node, torch.Tensor):
         if is_lazy(node):
             return {_TAG: "lazy", "parts": []}
-        return node if type(node) is torch.Tensor else node.detach().as_subclass(torch.Tensor)
+        return node if type(node) is torch.Tensor or is_sharded(node) else node.detach().as_subclass(torch.Tensor)
     if path.count("[") > 64:
         raise CheckpointError(f"{path[:200]}... is nested too deeply to be saved, or contains itself.")
     if isinstance(node, list | tuple):

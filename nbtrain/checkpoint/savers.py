@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import rng
@@ -21,6 +22,8 @@ from .store import natural_order, newest_sound, read, write
 from ..copies import clone
 from ..errors import CheckpointError, ConfigError
 from ..learner import load_into, load_model_state, model_state, state_of
+from ..parallel.parts import flags_of, made_whole
+from ..world import current
 
 # %% auto #0
 __all__ = ['CheckpointSaver', 'ModelCheckpointSaver', 'StateCheckpointSaver', 'RollingSaver', 'newest_match', 'CheckpointLoader',
@@ -42,7 +45,10 @@ class CheckpointSaver:
             safe = re.sub(r'[\\/:*?"<>|\x00-\x1f]', "_", str(suffix))  # a suffix is text, never a way to elsewhere
             path = path.with_name(f"{path.stem}-{safe}{path.suffix}")
         is_open = isinstance(state, Mapping) and not {"format_version", _WRAPPED} & state.keys()
-        write(path, clone(dict(state) if is_open else {_WRAPPED: state}))
+        is_spread = any(flags_of(state))  # then all ranks must call this, and the first writes
+        state = made_whole(state) if is_spread else state
+        if not (torch.distributed.get_rank() if is_spread else 0):
+            write(path, clone(dict(state) if is_open else {_WRAPPED: state}))
         return path
 
 
@@ -83,7 +89,8 @@ class RollingSaver:
         states = int(isinstance(self.saver, CheckpointSaver))  # that one is given its state
         suffix = arguments[states] if arguments[states:] else suffix
         path = Path(self.saver.save(*arguments[:states], suffix=self._next_number() if suffix is None else suffix))
-        self.ledger.add(Entry(path.name), [self.policy])
+        if not current().rank:
+            self.ledger.add(Entry(path.name), [self.policy])
         return path
 
     def _next_number(self) -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .retention import Entry, survivors
+from .sharded import save_shards, sweep_shards
 from .store import Checkpoint, committing, failure, seal_of, write
 from ..copies import Copier
 from ..errors import CheckpointError, headline, warn
@@ -56,9 +57,10 @@ class Ledger:
 
 # %% ../../nbs/checkpoint/shelf.ipynb #20977ec1
 class Shelf:
-    "One fit's checkpoints on disk."
+    "One fit's checkpoints on disk. Only `rank` 0 writes, except for shards, which all write over their `channel`."
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rank: int = 0, channel: Any = None) -> None:
+        self.rank, self.channel = rank, channel
         self.folder, self.ledger = folder, Ledger(folder / "checkpoints.json")
         self.entries = self.ledger.entries()
         self._copier, self._writer = Copier(), ThreadPoolExecutor(1, "nbtrain-writer")
@@ -67,13 +69,22 @@ class Shelf:
     def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any]) -> None:
         "Copy `state` now, and write it in the background."
         self.wait()
-        copy = copied(self._copier, state)
-        self._writing = self._writer.submit(self._write, entry, copy, policies)
+        if self.channel or not self.rank:
+            self._writing = self._writer.submit(self._write, entry, copied(self._copier, state), policies)
         self.entries = [*(old for old in self.entries if old.name != entry.name), entry]
 
-    def _write(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any]) -> list[Entry]:
-        write(self.folder / entry.name, state)
-        return self.ledger.add(entry, policies)
+    def _write(self, entry: Entry, state: dict[str, Any], policies: Iterable[Any]) -> list[Entry]:
+        path = self.folder / entry.name
+        try:
+            state = save_shards(path, state, self.channel) if self.channel else state
+        except Exception as error:
+            raise failure("write", path, error) from error
+        if self.rank:
+            return self.entries
+        write(path, state)
+        kept = self.ledger.add(entry, policies)
+        sweep_shards(self.folder, state["shards"]["folder"] if self.channel else f"{path.stem}.")
+        return kept
 
     def poll(self) -> None:
         "Raise if a write has failed."
@@ -88,8 +99,9 @@ class Shelf:
             if error:
                 raise error
 
-    def close(self) -> None:
-        "`wait`, and let go of the thread and the copy."
+    def close(self, is_alone: bool = False) -> None:
+        "`wait`, and let go of the thread and the copy. A rank that `is_alone` cannot finish a write of shards."
+        self._writing = None if is_alone and self.channel else self._writing
         try:
             self.wait()
         finally:

@@ -19,11 +19,12 @@ from typing import IO, Any
 import torch
 
 from .plain import decode, encode
+from .sharded import checksum, load_shards, verify_shards
 from ..errors import CheckpointError, causes, headline, warn
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'failure', 'committing', 'write', 'seal_of', 'DamagedError', 'read', 'check_format', 'Checkpoint',
-           'natural_order', 'step_files', 'newest_sound', 'load_checkpoint', 'export_safetensors']
+           'natural_order', 'step_files', 'opened', 'newest_sound', 'load_checkpoint', 'export_safetensors']
 
 # %% ../../nbs/checkpoint/store.ipynb #a19ef64d
 def failure(action: str, path: Path, error: BaseException) -> CheckpointError:
@@ -111,11 +112,7 @@ def _verify(path: Path) -> None:
             if file.read() != b"\0\0" or archive.testzip():
                 raise ValueError("its checksums do not match")
         return
-    crc, left = 0, path.stat().st_size - _SEAL_SIZE
-    with path.open("rb") as file:
-        while left and (block := file.read(min(left, 2**22))):
-            crc, left = zlib.crc32(block, crc), left - len(block)
-    if f"{crc:08x}" != seal:
+    if checksum(path, but=_SEAL_SIZE) != seal:
         raise ValueError("its checksum does not match")
 
 
@@ -123,14 +120,20 @@ class DamagedError(CheckpointError):
     "The file is not whole, so an earlier one may stand in for it."
 
 
-def read(path: Path) -> dict[str, Any]:
-    "The verified contents of `path`, on the CPU."
+@contextmanager
+def _verifying(path: Path) -> Iterator[None]:
     try:
-        _verify(path)
+        yield
     except OSError as error:
         raise CheckpointError(f"Could not read {path}: {headline(error)}", path) from error
     except Exception as error:
         raise DamagedError(f"{path} is damaged, or is not a checkpoint: {error}.", path) from error
+
+
+def read(path: Path, mesh: Any = None) -> dict[str, Any]:
+    "The verified contents of `path`, on the CPU. Given a `mesh`, what was saved in shards is read in shards."
+    with _verifying(path):
+        _verify(path)
     try:
         with path.open("rb") as file:
             state = torch.load(file, map_location="cpu", weights_only=True)
@@ -138,7 +141,11 @@ def read(path: Path) -> dict[str, Any]:
         message = f"{path} holds more than plain data, or is not a checkpoint. nbtrain never runs pickled code."
         raise CheckpointError(message, path) from error
     check_format(state, path)
-    return decode(state)
+    if "shards" not in state or "was_sharded" not in state:
+        return decode(state)
+    with _verifying(path):
+        verify_shards(path, state)
+        return load_shards(path, decode(state), mesh if mesh is not None and mesh.ndim == 1 else None)
 
 
 def check_format(state: Any, path: Path) -> None:
@@ -218,12 +225,20 @@ def step_files(folder: Path) -> list[Path]:
     return natural_order(path for path in folder.glob("step-*.ckpt") if re.fullmatch(r"step-\d{8,}(-\d+)?", path.stem))
 
 
-def newest_sound(paths: list[Path], folder: Path) -> Checkpoint:
+def opened(path: Path, mesh: Any = None) -> Checkpoint:
+    "The checkpoint in the file at `path`, already `read`."
+    state = read(path, mesh)
+    checkpoint = Checkpoint(path, state.get("step"), state.get("epoch"))
+    checkpoint._state = state
+    return checkpoint
+
+
+def newest_sound(paths: list[Path], folder: Path, mesh: Any = None) -> Checkpoint:
     "The last of `paths` that is not damaged."
     damaged: list[CheckpointError] = []
     for path in reversed(paths):
         try:
-            checkpoint = load_checkpoint(path)
+            checkpoint = opened(path, mesh)
         except DamagedError as error:
             damaged.append(error)
             continue
@@ -242,10 +257,7 @@ def load_checkpoint(
     if path.is_dir():
         steps = [file for folder in (path, *natural_order(path.glob("fit-*"))) for file in step_files(folder)]
         return newest_sound(steps or sorted(natural_order(path.glob("*.ckpt")), key=os.path.getmtime), path)
-    state = read(path)
-    checkpoint = Checkpoint(path, state.get("step"), state.get("epoch"))
-    checkpoint._state = state
-    return checkpoint
+    return opened(path)
 
 # %% ../../nbs/checkpoint/store.ipynb #901ae85f
 def export_safetensors(

@@ -16,7 +16,9 @@ from ..batches import Batches
 from ..errors import ConfigError
 from .base import Feed, ListFeed
 from .indexed import IndexedFeed, LoaderFeed, WorkerFeed
+from .shared import SharedFeed
 from .streams import OneShotFeed, ReplayFeed, StatefulFeed
+from ..world import World
 
 # %% auto #0
 __all__ = ['make_feed']
@@ -39,8 +41,8 @@ def _repair(data: Any) -> str | None:
     return None
 
 
-def make_feed(data: Any, role: str = "The data") -> Feed:
-    "The feed that suits `data`."
+def make_feed(data: Any, role: str = "The data", world: World | None = None) -> Feed:
+    "The feed that suits `data`; in a `world` of several ranks, for this rank's part of it."
     if repair := _repair(data):
         raise ConfigError(f"{role} must be an iterable of batches, not a bare {type(data).__name__}. Use {repair}.")
     if hasattr(data, "state_dict") and hasattr(data, "load_state_dict"):
@@ -53,6 +55,7 @@ def make_feed(data: Any, role: str = "The data") -> Feed:
         feed = ListFeed(data)
     else:
         feed = OneShotFeed(data) if _is_one_shot(data) else ReplayFeed(data)
+    feed = SharedFeed(feed, world) if world and world.size > 1 else feed
     if feed.length == 0:
         raise ConfigError(
             f"{role} is empty: it has no batches. (drop_last=True does that to data smaller than one batch.)"

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from .. import rng
 from ..errors import ConfigError, DatasetError, TrainingError, counted, headline
 
 # %% auto #0
-__all__ = ['Item', 'Memory', 'Feed', 'ListFeed']
+__all__ = ['Item', 'STAND_IN', 'Memory', 'Feed', 'ListFeed']
 
 # %% ../../nbs/feed/base.ipynb #092af058
 def _is_indices(value: Any) -> bool:
@@ -61,6 +62,7 @@ def _is_torchs(owner: Any) -> bool:
 
 
 Item = tuple[Any, Sequence[Any]]  # a batch, and its data set indices
+STAND_IN = range(0)  # the indices of a batch that a rank has only borrowed, to keep step with the others
 
 
 class Feed:
@@ -68,7 +70,8 @@ class Feed:
 
     kind = ""  # feeds of one kind can take each other's place
     caveat: str | None = None  # why resuming may not be exact
-    is_cheap_to_reopen = False
+    is_cheap_to_reopen = is_one_shot = False
+    may_be_empty = False  # as one rank's part of the data may
     _saved: tuple[str, ...] = ("active", "done", "consumed", "opening", "remembered")
 
     def __init__(self, data: Any, *owners: Any) -> None:
@@ -103,6 +106,9 @@ class Feed:
         "Whether it is known, without loading anything, that no batch is left."
         return False
 
+    def align(self) -> None:
+        "Before training: have the ranks, if there are several, agree on the order."
+
     def begin(self, epoch: int = 0) -> None:
         "Start an epoch. Nothing is drawn or loaded until the first `take`."
         self.active, self.done, self.consumed, self.epoch = True, False, 0, epoch
@@ -119,7 +125,7 @@ class Feed:
         "The next `count` items, or as many as the epoch has left."
         items: list[Item] = []
         try:
-            iterator = self._iterator or self._start()
+            iterator = self._iterator or (iter(()) if self.done else self._start())
             while len(items) < count and not self.done:
                 item = next(iterator, None)
                 if item is not None:
@@ -134,8 +140,8 @@ class Feed:
             raise DatasetError(f"Loading the data failed {where}: {headline(error)}") from error
         if self.done:
             self._iterator, self.remembered = None, self.memory.read()
-            if not self.consumed:
-                raise ConfigError(self._why_empty())
+            if not (self.consumed or self.may_be_empty):
+                raise ConfigError(self.why_empty())
         return items
 
     def _start(self) -> Iterator[Item]:
@@ -150,19 +156,26 @@ class Feed:
             self._iterator = self._open(again=False)
         return self._iterator
 
-    def _why_empty(self) -> str:
+    def why_empty(self) -> str:
+        "What to tell of an epoch that had no batch."
         return "The data is empty: it gave no batches. (drop_last=True does that to data smaller than one batch.)"
 
-    def whole(self) -> Iterator[Item]:
-        "One pass from the start that depends on no earlier pass, as validation needs."
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        "An epoch in this block depends on no earlier one, and leaves no mark."
         remembered = self.memory.read()
-        self.begin()
         try:
-            while not self.done:
-                yield from self.take(1)
+            yield
         finally:
             self._iterator = None
             self.memory.write(remembered)
+
+    def whole(self) -> Generator[Item, None, None]:
+        "One pass from the start, as validation needs."
+        with self.passing():
+            self.begin()
+            while not self.done:
+                yield from self.take(1)
 
     def close(self) -> None:
         "Let go of the iterator and of any workers."

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 from .. import rng
 from ..errors import DatasetError, headline, warn
 from .base import Feed, Item
+from .dealing import Dealer
 from .workers import FRESH, Errand, Fetcher, as_it_is, failure_in, pack, plain_indices, unpack
 
 # %% auto #0
@@ -33,8 +35,14 @@ class IndexedFeed(Feed):
     latest: Any = None  # the list that was drawn last
     is_drained = False  # whether the sampler has run to its end, where some draw once more
 
-    def _lists(self) -> Iterator[Any]:
+    dealer: Dealer | None = None  # if this is one rank's share
+
+    def draw(self) -> Iterator[Any]:
+        "An epoch's lists of indices, drawn as iterating the data would draw them."
         return self.data.indices()
+
+    def _lists(self) -> Iterator[Any]:
+        return self.dealer.deal(self.draw) if self.dealer else self.draw()
 
     def _fetcher(self) -> Callable[[Any], Any]:
         return self.data.take
@@ -50,7 +58,8 @@ class IndexedFeed(Feed):
     def _skip(self, lists: Iterator[Any]) -> None:
         drawn = self.consumed + len(self.pending)
         again = next(islice(lists, drawn - 1, None), None) if drawn else self.latest
-        if again is None or plain_indices(self._samples(again)) != plain_indices(self._samples(self.latest)):
+        known = again if self.latest is None else self.latest  # another number of ranks has left no last list
+        if again is None or plain_indices(self._samples(again)) != plain_indices(self._samples(known)):
             warn(
                 "The sampler did not give the same order again, so this resumed epoch may differ from the original. "
                 "Have it draw its whole order at the start of each epoch, from torch, NumPy or Python.",
@@ -79,7 +88,8 @@ class IndexedFeed(Feed):
 
     def _is_spent(self) -> bool:
         # The length may be an estimate, and a sampler may draw once more as it ends: ask it.
-        return self.consumed == self._length and not self.pending and not self._draw(self._source)
+        may_end = self.dealer is not None or self.consumed == self._length
+        return may_end and not self.pending and not self._draw(self._source)
 
 # %% ../../nbs/feed/indexed.ipynb #ddd314e1
 class LoaderFeed(IndexedFeed):
@@ -89,9 +99,10 @@ class LoaderFeed(IndexedFeed):
         self.is_batched = loader.batch_sampler is not None
         self.sampler: Any = loader.batch_sampler if self.is_batched else loader.sampler
         inner = getattr(self.sampler, "sampler", None)
+        self.seeds_workers = loader.generator
         super().__init__(loader, self.sampler, *([] if inner is None else [inner]))
 
-    def _lists(self) -> Iterator[Any]:
+    def draw(self) -> Iterator[Any]:
         lists = iter(self.sampler)
         torch.empty((), dtype=torch.int64).random_(generator=self.data.generator)
         return lists
@@ -108,7 +119,8 @@ class _Tasks:
         self.mode = "new"
 
     def __iter__(self) -> Iterator[Any]:
-        return self._issue(iter(self.feed.sampler))  # at once, as torch would: `iter` may draw
+        # At once, as torch would: `iter` may draw.
+        return self._issue(self.feed._lists() if self.feed.dealer else iter(self.feed.sampler))
 
     def _issue(self, lists: Iterator[Any]) -> Iterator[Any]:
         feed, workers = self.feed, self.feed.data.num_workers
@@ -137,8 +149,9 @@ class WorkerFeed(LoaderFeed):
         self._tasks = _Tasks(self)
 
     def _loader(self) -> DataLoader[Any]:
-        kept = ("num_workers", "timeout", "multiprocessing_context", "generator", "prefetch_factor", "pin_memory")
+        kept = ("num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "pin_memory")
         settings = {name: getattr(self.data, name) for name in (*kept, "persistent_workers")}
+        settings["generator"] = self.seeds_workers
         errand: Any = Errand(self.data)
         return DataLoader(
             errand, None, sampler=self._tasks, collate_fn=as_it_is, worker_init_fn=Errand.start, **settings
@@ -186,12 +199,12 @@ class WorkerFeed(LoaderFeed):
     def _is_spent(self) -> bool:
         return not self.pending
 
-    def whole(self) -> Iterator[Item]:
+    def passing(self) -> AbstractContextManager[None]:
         if self.is_persistent:  # the same seeds and states for each pass, whenever the workers were started
             seeded = torch.Generator().manual_seed(0).get_state()
             self.spawning = {"rng": {**rng.capture(self.generators), "torch": seeded}, "epoch": -1}
             self.worker_states = dict.fromkeys(range(self.data.num_workers), pack(FRESH))
-        return super().whole()
+        return super().passing()
 
     def saved_state(self) -> dict[str, Any]:
         return {**self.state_dict(), "worker_states": {key: unpack(each) for key, each in self.worker_states.items()}}

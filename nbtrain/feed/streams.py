@@ -75,6 +75,7 @@ class OneShotFeed(ReplayFeed):
     "An iterator, such as a generator."
 
     caveat = "it is a one-shot iterator, which cannot go back"
+    is_one_shot = True
     is_started = has_raised = False
 
     def _open(self, again: bool) -> Iterator[Item]:
@@ -92,8 +93,8 @@ class OneShotFeed(ReplayFeed):
             self.has_raised = inspect.isgenerator(self.data)
             raise
 
-    def _why_empty(self) -> str:
-        return ONE_SHOT if self.epoch > 1 or self.latest is not None else super()._why_empty()
+    def why_empty(self) -> str:
+        return ONE_SHOT if self.epoch > 1 or self.latest is not None else super().why_empty()
 
 
 ONE_SHOT = (

@@ -14,6 +14,7 @@ from .. import rng
 from ..errors import ConfigError, release, warn
 from ..feed.identity import fingerprint
 from .probe import SECONDS, Probe
+from .ranks import ranks_agree
 from .registry import Preflight, refusal
 from .report import CheckResult, PreflightReport
 from .sample import CannotApply, tensors_of
@@ -83,18 +84,32 @@ class Gate:
                 release(result.error)
         return report
 
+    def _run_once(self, state: State, remembers: bool, is_on: bool = True) -> PreflightReport:
+        "Rank 0 runs the checks, as if it were the only process."
+        if (world := state.world).size == 1:
+            return self._run(state, remembers)
+
+        def alone() -> PreflightReport:
+            with world.alone():
+                return self._run(state, remembers)
+
+        agreement = ranks_agree(state)
+        return PreflightReport(
+            [agreement, *(world.first("the preflight", alone) if is_on and not agreement.blocks else ())]
+        )
+
     def inspect(self, state: State) -> PreflightReport:
         "For `trainer.check`: the report on the fit that `state.loop` is about to run."
-        return self._run(state, remembers=False)
+        return self._run_once(state, remembers=False)
 
     def admit(self, state: State) -> PreflightReport | None:
         "For `fit`: the report, or `None` if the preflight is off. Raises if a required check fails."
-        if not self.is_on:
+        if not self.is_on and state.world_size == 1:
             return None
-        if not (report := self._run(state, remembers=True)).passed:
+        if not (report := self._run_once(state, remembers=True, is_on=self.is_on)).passed:
             raise refusal(report)
         for result in report.problems:
             if (result.name, result.message) not in self._said and result.name != "exact_resume":  # the fit says that
                 warn(f"Preflight: {result}", PreflightWarning)
                 self._said.add((result.name, result.message))
-        return report
+        return report if self.is_on else None
