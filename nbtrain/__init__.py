@@ -6,8 +6,8 @@
 __all__ = ['Batches', 'Best', 'Callback', 'CheckpointError', 'Checkpoints', 'ConfigError', 'DatasetError', 'DebugCallback',
            'EarlyStopping', 'EventError', 'Every', 'Highest', 'Hook', 'Last', 'Lowest', 'NonFiniteError', 'Phase',
            'Preflight', 'PreflightError', 'Run', 'State', 'StepError', 'Trainer', 'TrainingError', 'WorkerError',
-           'accuracy', 'check_inf', 'check_nan', 'check_tensor', 'compare', 'cosine', 'load_checkpoint', 'load_run',
-           'one_cycle']
+           'accuracy', 'check_inf', 'check_nan', 'check_tensor', 'compare', 'cosine', 'launch', 'load_checkpoint',
+           'load_run', 'one_cycle']
 
 # %% ../nbs/package.ipynb #2dddd279
 from typing import TYPE_CHECKING, Any
@@ -74,6 +74,7 @@ _all_ = [
     check_tensor,
     compare,
     cosine,
+    "launch",
     load_checkpoint,
     load_run,
     one_cycle,
@@ -85,4 +86,8 @@ def __getattr__(name: str) -> Any:
         from nbtrain import script
 
         return getattr(script, name)
+    if name == "launch":
+        from nbtrain import launching
+
+        return launching.launch
     raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")

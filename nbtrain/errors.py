@@ -42,6 +42,10 @@ _STICKY_FAULTS = (
     "uncorrectable nvlink error",
     "hardware stack error",
     "invalid program counter",
+    "invalid access of peer gpu memory",
+    "tensor memory not completely freed",
+    "mps client has been terminated",
+    "external entity outside of cuda",
     "operation not supported on global/shared address space",
 )
 
@@ -224,6 +228,10 @@ def listed(items: Sequence[Any], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
+# These come as a plain RuntimeError: from the CPU on Linux and macOS, on Windows, from MPS, and from CUDA's driver.
+_NO_MEMORY = ("can't allocate memory", "not enough memory", "MPS backend out of memory", "CUDA error: out of memory")
+
+
 def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> TrainingError:
     "`cause`, raised during `stage`, as one of the family."
     if isinstance(cause, TrainingError):
@@ -231,7 +239,7 @@ def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> Tra
     message = f"{stage} failed: {headline(cause)}"
     if samples:
         message += f"\nThe batch held samples {listed(samples)} (see error.samples)."
-    if isinstance(cause, torch.OutOfMemoryError) or "can't allocate memory" in str(cause):
+    if isinstance(cause, torch.OutOfMemoryError) or any(words in str(cause) for words in _NO_MEMORY):
         message += '\nUse a smaller batch with a larger accumulate=, or precision="bf16".'
         error: StepError = StepOutOfMemoryError(message, samples)
     else:

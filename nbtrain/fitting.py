@@ -128,7 +128,7 @@ class Fitter:
     def start(self, job: Job) -> Run:
         "Run a new fit, or the stored one that it meets."
         folder, world = self.setup.dir, self.learner.world
-        job.number = world.first("numbering the fit", self._next_number)
+        job.number, job.id = world.first("numbering the fit", lambda: (self._next_number(), job.id))
         if self._repeats_last(job):
             job.number -= 1
         with tentatively(self.learner) as confirmed:

@@ -29,7 +29,6 @@ from .display.kernel import has_kernel
 from .errors import ConfigError, NonFiniteError, positive
 from .feed import make_feed
 from .feed.base import Feed
-from .feed.streams import OneShotFeed, StatefulFeed
 from .fitting import tentatively
 from .learner import Learner
 from .loop import Loop
@@ -111,10 +110,11 @@ def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any]) -> Iterator[
         undo.enter_context(tentatively(learner))
         undo.callback(learner.load_weights, learner.snapshot(), rates=True)
         undo.callback(hooks.load_state_dict, clone(hooks.state_dict()))
-        if isinstance(feed, StatefulFeed):
+        if feed.kind == "own":
             undo.callback(feed.data.load_state_dict, clone(feed.data.state_dict()))
         undo.callback(feed.load_state_dict, feed.state_dict())
         undo.callback(feed.close)
+        undo.callback(learner.engine.reset)
         yield
 
 
@@ -156,11 +156,11 @@ def _losses(loop: Loop, rates: Sequence[float], bar: Any) -> list[float]:
 def find_rate(setup: Setup, learner: Learner, train: Any, low: float, high: float, steps: int) -> RateSweep:
     "Sweep `steps` rates from `low` to `high` on `train`."
     low, high, steps = positive("low", low, False), positive("high", high, False), positive("steps", steps)
-    feed = make_feed(train, "The training data")
+    feed = make_feed(train, "The training data", learner.world)
     for is_wrong, message in (
         (low >= high or steps < 10, "lr_find needs a low= below its high=, and at least 10 steps."),
         (any(each.phase for each in learner.updaters.values()), "lr_find follows one loss, so it cannot sweep phases."),
-        (isinstance(feed, OneShotFeed), "lr_find would use up this iterator. Give it data that can be read again."),
+        (feed.is_one_shot, "lr_find would use up this iterator. Give it data that can be read again."),
         (
             any(map(is_lazy, learner.model.state_dict(keep_vars=True).values())),
             "lr_find would initialise the model's lazy layers, for good. Call the model on a batch first.",
@@ -176,8 +176,11 @@ def find_rate(setup: Setup, learner: Learner, train: Any, low: float, high: floa
     ]
     bare = replace(setup, callbacks=stand_ins, metrics={}, monitor=None, dir=None, progress=False)
     rates = np.geomspace(low, high, steps).tolist()
-    with _undone(learner, feed, callbacks), _bar(steps, setup.progress) as bar:
+    with _undone(learner, feed, callbacks), _bar(steps, not learner.world.rank and setup.progress) as bar:
         if setup.seed is not None:
             rng.seed_all(setup.seed)
+        feed.align()
+        if learner.world.size > 1:
+            rng.fork(learner.world.rank, learner.step)
         losses = _losses(assemble(bare, learner, Job(feed, None, Budget.of(steps=steps))), rates, bar)
     return RateSweep(rates[: len(losses)], losses, suggested_rate(rates[: len(losses)], losses))

@@ -6,29 +6,25 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .checkpoint.folder import fit_folder, stored_fits, sweep
 from .checkpoint.retention import Entry, Last
 from .checkpoint.shelf import Ledger
 from .checkpoint.store import Checkpoint, failure, newest_sound, seal_of, step_files
-from .copies import clone
 from .errors import CheckpointError, ConfigError, listed, warn
 from .feed.identity import differences
-from .feed.shared import moved
 from .learner import Learner
 from .loop import Loop
 from .parallel.parts import part_for, size_of
-from .schedules import settings_of
+from .replanning import extended, resized
 from .settings import changes
 
 # %% auto #0
-__all__ = ['newest_of', 'tidy', 'data_changes', 'compare_fits', 'warn_if_outdated', 'warn_if_inexact', 'extended', 'resized',
-           'meet']
+__all__ = ['newest_of', 'tidy', 'data_changes', 'compare_fits', 'warn_if_outdated', 'warn_if_inexact', 'meet']
 
 # %% ../nbs/resuming.ipynb #ed96962a
 def newest_of(fit: Path, learner: Learner) -> Checkpoint | None:
@@ -78,6 +74,13 @@ def data_changes(loop: Loop, checkpoint: Mapping[str, Any]) -> list[str]:
     return found + [f"the validation data: {each}" for each in in_valid]
 
 
+def _is_wording(key: str, old: Any, new: Any) -> bool:
+    if (key.startswith("layers.") or key.endswith("scheduler")) and isinstance(old, str) and isinstance(new, str):
+        fewer, more = sorted((set(re.split(r"[(), ]+", each)) for each in (old, new)), key=len)
+        return fewer < more
+    return "optimizer_args." in key and None in (old, new)
+
+
 def compare_fits(loop: Loop, checkpoint: Mapping[str, Any], fit: Path, is_last: bool) -> bool:
     "Refuse a `checkpoint` of another fit than `loop`. Tells whether the budget has grown."
     changed, unit = changes(checkpoint["settings"], loop.settings), loop.budget.unit
@@ -85,7 +88,9 @@ def compare_fits(loop: Loop, checkpoint: Mapping[str, Any], fit: Path, is_last: 
     if has_grown and is_last:
         del changed[unit]
     if (has_grown and is_last) or _is_resized(loop, checkpoint):  # a scheduler's length follows the number of steps
-        changed = {key: values for key, values in changed.items() if not key.endswith(("scheduler", "from_step"))}
+        changed = {key: values for key, values in changed.items() if not key.endswith("scheduler")}
+    if "environment.torch" in changed:  # another torch words its layers and schedulers otherwise, and has other options
+        changed = {key: values for key, values in changed.items() if not _is_wording(key, *values)}
     found = [
         f"{key} was {old!r}, is now {new!r}" for key, (old, new) in changed.items() if not key.startswith("environment")
     ]
@@ -133,62 +138,10 @@ def warn_if_inexact(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
     if not checkpoint["fit"]["settled"]:
         reasons.append("it was cut off in the middle of a step")
     if reasons:
-        warn(
-            f"This fit resumes, but {'is not' if size != loop.state.world_size else 'may not be'} bit-exact: {'; '.join(reasons)}."
-        )
+        verdict = "may not be" if size == loop.state.world_size else "is not"
+        warn(f"This fit resumes, but {verdict} bit-exact: {'; '.join(reasons)}.")
 
 # %% ../nbs/resuming.ipynb #7ad53b85
-def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    "`checkpoint`, for the larger budget of `loop`."
-    fit = {**checkpoint["fit"], "total_steps": loop.state.total_steps, "stop": None, "status": "running"}
-    if any(event["kind"] == "restore" and event["step"] == checkpoint["step"] for event in fit["events"]):
-        warn("The fit goes on from the best weights, restored at its end, not from its last.")
-    return {**_rescheduled(loop, checkpoint, checkpoint["step"] - fit["first_step"], is_news=True), "fit": fit}
-
-
-def resized(loop: Loop, checkpoint: Mapping[str, Any], has_grown: bool) -> dict[str, Any]:
-    "`checkpoint`, for another number of ranks: at the same place in the data, and in a schedule of epochs."
-    state, old, place = loop.state, checkpoint["data"]["place"], moved(checkpoint["data"]["place"], loop.feed)
-    part = extended(loop, checkpoint) if has_grown and loop.budget.unit != "epochs" else dict(checkpoint)
-    part["data"], fit = {**part["data"], "place": place}, dict(part["fit"])
-    epochs, batches = fit["origin"]
-    fit["origin"] = epochs, batches * old.get("size", 1) // state.world_size
-    fit |= {"stop": None, "status": "running"} if has_grown else {}
-    if loop.budget.unit == "epochs" and (length := loop.feed.length) and state.total_steps is not None:
-        here = (place["epoch"] - 1, place["consumed"]) if place["active"] and not place["done"] else (place["epoch"], 0)
-        each, end = loop.stride.accumulate, (epochs + int(loop.budget.amount), fit["origin"][1])
-        left = (
-            (end[0] - here[0] - 1) * math.ceil(length / each)
-            + math.ceil((length - here[1]) / each)
-            + math.ceil(end[1] / each)
-        )
-        fit["total_steps"] = part["step"] + max(left, 0)
-        part = _rescheduled(loop, part, state.total_steps - state.first_step - max(left, 0), is_news=has_grown)
-    return {**part, "fit": fit}
-
-
-def _rescheduled(loop: Loop, checkpoint: Mapping[str, Any], steps: int, is_news: bool) -> dict[str, Any]:
-    "`checkpoint` with the schedules of `loop`, as they are after so many `steps`."
-    first = checkpoint["fit"]["first_step"]
-    schedulers, optimizers = dict(checkpoint["scheduler"]), dict(checkpoint["optimizers"])
-    for name, schedule in loop.schedules.items():
-        key = f"{loop.state.learner.updaters[name].prefix}scheduler"
-        is_remade = schedule.is_made_here or checkpoint["settings"][key] != loop.settings[key]
-        if not is_remade or isinstance(schedule.scheduler, ReduceLROnPlateau):
-            continue
-        every, stored = loop.state.learner.updaters[name].every, optimizers[name]["param_groups"]
-        for _ in range((first + steps) // every - first // every):
-            schedule.step()
-        groups = [{**old, **new} for old, new in zip(stored, settings_of(schedule.optimizer))]
-        if is_news and any(old["lr"] != new["lr"] for old, new in zip(stored, groups)):
-            warn(
-                f"The schedule now spans {loop.budget}, so the rate moves from {stored[0]['lr']:.3g} to "
-                f"{groups[0]['lr']:.3g}. The result will differ from a fit that had this budget from its start."
-            )
-        schedulers[name], optimizers[name] = clone(schedule.state_dict()), {**optimizers[name], "param_groups": groups}
-    return {**checkpoint, "scheduler": schedulers, "optimizers": optimizers}
-
-
 def meet(loop: Loop, folder: Path, number: int) -> Mapping[str, Any] | None:
     "The checkpoint that fit `number` in `folder` goes on from, or `None` if it starts afresh."
     fit, later = fit_folder(folder, number), [each for each in stored_fits(folder) if each > number]

@@ -68,7 +68,10 @@ def restore(states: dict[str, Any], generators: Sequence[Any] = ()) -> None:
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
     if states.get("cuda"):
-        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
+        for device, state in enumerate(states["cuda"][: torch.cuda.device_count()]):
+            # Setting a state, even the present one, starts the dropout of cuDNN's recurrent layers afresh.
+            if not (torch.cuda.is_initialized() and torch.equal(state, torch.cuda.get_rng_state(device))):
+                torch.cuda.set_rng_state(state, device)
     if _HAS_MPS and "mps" in states:
         torch.mps.set_rng_state(states["mps"])
     for generator, state in zip(generators, states["owned"]):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 # %% auto #0
-__all__ = ['is_sharded', 'local', 'whole', 'cut', 'like']
+__all__ = ['is_sharded', 'local', 'whole', 'common', 'cut', 'like']
 
 # %% ../nbs/shards.ipynb #66736924
 def is_sharded(tensor: Any) -> bool:
@@ -28,6 +28,15 @@ def local(tensor: Any) -> torch.Tensor:
 def whole(tensor: Any) -> torch.Tensor:
     "All of `tensor`. If it is sharded, every rank must ask."
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
+
+
+def common(value: Any) -> torch.Tensor:
+    "`whole`, for a term of the loss that comes from sharded weights: its gradient is the mean of the ranks'."
+    if not is_sharded(value):
+        return value
+    from torch.distributed.tensor import Partial
+
+    return value.full_tensor(grad_placements=[Partial("avg")] * value.device_mesh.ndim)
 
 
 def cut(tensor: torch.Tensor, mesh: Any, placements: Any = None) -> torch.Tensor:

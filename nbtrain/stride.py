@@ -113,18 +113,16 @@ class Stride:
         self._finish(updater, schedule, {"loss": loss, "lr": rate}, updates, is_last)
 
     def _backward(self, updater: Updater, result: Result, number: int, batches: int) -> None:
-        self._stage, engine = "The backward pass", updater.stepper.engine
-        weight, is_skipped = engine.weigh(
-            result.weight, bool(result.weight) and self.hooks.fire("on_backward_begin", self.state)
-        )
+        self._stage, state, world = "The backward pass", self.state, self.state.world
+        weight = sum(world.gather("a backward pass", result.weight)) / world.size
         if weight:
             self.had_weight = self._has_begun = True
-        if is_skipped:
+            is_asked = self.hooks.listeners["on_backward_begin"]
+            if not (is_asked and world.any("skipping a backward pass", self.hooks.fire("on_backward_begin", state))):
+                return updater.backward(result, batches, weight, is_last=number == batches)
             self.had_gradients[updater.prefix] = True  # or at least, their absence is meant
-        if weight and not is_skipped:
-            updater.backward(result, batches, weight, is_last=number == batches)
-        elif self._has_begun and number == batches:
-            engine.finish(result.losses["loss"], updater.optimizer)
+        if self._has_begun and number == batches:
+            state.learner.engine.finish(result.losses["loss"], updater.optimizer)
 
     def _accept(self, updater: Updater, gradients: Sequence[Any]) -> bool:
         updater.streak = 0

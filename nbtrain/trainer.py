@@ -160,10 +160,9 @@ class Trainer:
             optimizer,
             *(each for phase in _checked(phases) for each in (phase.step, phase.optimizer)),
         ]
-        modules, made = (
-            [each for each in parts if isinstance(each, kind)] for kind in (nn.Module, torch.optim.Optimizer)
-        )
-        engine = make_engine(parallel, world, list(dict.fromkeys(modules)), made, chosen)
+        modules = list(dict.fromkeys(each for each in parts if isinstance(each, nn.Module)))
+        made = [each for each in parts if isinstance(each, torch.optim.Optimizer)]
+        engine = make_engine(parallel, world, modules, made, chosen)
         stepper = Stepper(model, loss, step, chosen, precision, engine)
         if phases is None:
             own_rate = {"lr": lr} if isinstance(optimizer, type | None) and isinstance(lr, float) else {}

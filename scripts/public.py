@@ -14,7 +14,8 @@ from nbtrain.conditions import Condition
 PACKAGES = "preflight checkpoint callbacks conditions metrics handwriting checks expectations script testing demo"
 # Types that are handed to the user, who has no need to import them.
 HANDED_OUT = """
-    history.History history.Series comparison.Comparison rate_finder.RateSweep errors.Failure preflight.trial.Trial
+    history.History history.Series comparison.Comparison rate_finder.RateSweep errors.Failure errors.RankFailure
+    preflight.trial.Trial
 """
 # Classes that only nbtrain makes, so that their constructors are private.
 NEVER_MADE = {"State", "Run", "Checkpoint", "PreflightReport", *re.findall(r"[A-Z]\w+", HANDED_OUT)}
@@ -22,14 +23,14 @@ NEVER_MADE = {"State", "Run", "Checkpoint", "PreflightReport", *re.findall(r"[A-
 KINDS = ("Condition", "ValueError", "UserWarning", "Mapping", "Sequence", "Module", "Dataset", "str")
 # Attributes that `__init__` sets are private, except for these.
 ATTRIBUTES = {
-    "TrainingError": "message epoch step run",
+    "TrainingError": "message epoch step rank run",
     "PreflightError": "report",
     "DatasetError": "samples",
     "StepError": "samples",
     "NonFiniteError": "where batch",
     "EventError": "failures",
     "CheckpointError": "path",
-    "WorkerError": "failures",
+    "WorkerError": "failures bystanders",
     "Batches": "rows batch_size shuffle",
     "Checkpoint": "path step epoch",
     "Preflight": "checks context",
@@ -40,7 +41,7 @@ ATTRIBUTES = {
 }
 # Members without an underscore, because nbtrain's other modules use them, that are private all the same.
 INTERNAL = {
-    "State": "learner loop started directions",
+    "State": "learner loop started directions world",
     "Batches": "indices take",
     "Checkpoints": "prepare shelf",
     "Last": "wants",

@@ -2,13 +2,19 @@
 
 import multiprocessing
 import os
+import pickle
+import socket
 import sys
 import tempfile
+import traceback
 from pathlib import Path
+
+from nbtrain.parallel.wire import pack
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["torch._dynamo", "nbtrain", "nbdev.test", "matplotlib.figure", "pandas", "sklearn.datasets", "pytest"]
+    + [f"torch.distributed.{part}" for part in ("fsdp", "checkpoint")]
 )
 
 
@@ -41,6 +47,38 @@ class Child:
         os.unlink(self.log)
         assert not is_late, f"still running after {seconds} s:\n{self.output}"
         return self.process.exitcode
+
+
+def _be_a_rank(folder, job):
+    function, arguments = pickle.loads(job)
+    try:
+        result = function(*arguments)
+    except BaseException as error:
+        traceback.print_exc()
+        result = error
+    (folder / os.environ["RANK"]).write_bytes(pack(result))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def on_ranks(function, *arguments, size=2, may_fail=False, timeout=60):
+    """What `function(*arguments)` gives on each rank of a job such as torchrun starts; if it `may_fail`, or raises."""
+    job, shared = pack((function, arguments)), {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= {"WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    shared |= {"NBTRAIN_TIMEOUT": str(timeout)}
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(rank)) for rank in range(size)]
+        children = [Child(_be_a_rank, file.parent, job, environment={**shared, "RANK": file.name}) for file in files]
+        for child in children:
+            child.wait(150)
+        results = [pickle.loads(file.read_bytes()) if file.exists() else ChildProcessError() for file in files]
+    has_failed = any(isinstance(result, BaseException) for result in results)
+    assert may_fail or not has_failed, "\n".join(child.output for child in children)
+    return results
 
 
 def run_notebook(path, skipped_flags):

@@ -7,15 +7,18 @@ import os
 import signal
 import stat
 import sys
+import time
 import types
+from pathlib import Path
 
 import psutil
 import pytest
-from forking import Child
+from forking import CONTEXT, Child
 from support import PauseAt, assert_same, batches, learned, loader, make_trainer
 
 from nbtrain import CheckpointError, DebugCallback, cli, load_checkpoint, load_run, script
 from nbtrain.callbacks import TensorBoard
+from nbtrain.feed.workers import start_worker
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulations are built from what Linux has")
 
@@ -157,3 +160,40 @@ def test_a_windows_path_keeps_its_backslashes(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     options = script.args(r'--dir C:\runs\new --log-file "C:\my logs\#1.txt" --device cpu')
     assert (str(options.dir), str(options.log_file)) == (r"C:\runs\new", r"C:\my logs\#1.txt")
+
+
+def idle_worker(ready):
+    start_worker(None, 0)
+    ready.set()
+    time.sleep(60)
+
+
+def test_a_worker_of_a_fork_server_can_be_ended():
+    """Its parent, to the system, is the server. That is how workers start from Python 3.14 on."""
+    worker = CONTEXT.Process(target=idle_worker, args=(ready := CONTEXT.Event(),))
+    worker.start()
+    assert ready.wait(60)
+    worker.terminate()
+    worker.join(20)
+    worker.kill()
+    assert worker.exitcode == 0
+
+
+@pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOTSUP, errno.ENOSYS])
+def test_a_file_system_without_fsync_saves(tmp_path, monkeypatch, number):
+    monkeypatch.setattr(os, "fsync", failing(number))
+    assert_same(dict(fit(dir=tmp_path).model.state_dict()), dict(load_checkpoint(tmp_path)["model"]))
+
+
+@pytest.mark.parametrize("action", ["replace", "unlink"])
+def test_a_file_that_is_open_for_a_moment_is_waited_for(tmp_path, monkeypatch, action):
+    """Windows neither replaces nor deletes a file that is open, in `load_run` or in a virus scanner."""
+    real, owner = (os.replace, os) if action == "replace" else (Path.unlink, Path)
+    busy = failing(errno.EACCES, times=2, otherwise=real)
+
+    def act(*paths, **options):
+        return (busy if any(str(each).endswith(".ckpt") for each in paths) else real)(*paths, **options)
+
+    monkeypatch.setattr(owner, action, act)
+    make_trainer(dir=tmp_path).fit(batches(), epochs=4)
+    assert sorted(path.name for path in tmp_path.rglob("*.ckpt")) == ["step-00000015.ckpt", "step-00000020.ckpt"]

@@ -23,6 +23,7 @@ from ..display.charts import Chart, Curve, thin
 from ..errors import ConfigError, listed, positive, suggest
 from ..history import History, Series
 from ..optimizers import parameters_of
+from ..shards import whole
 from ..state import State
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def activation_stats(module: nn.Module, output: torch.Tensor, unit_dim: int) -> 
 
 def _norm(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     dense = [each.coalesce().values() if each.is_sparse else each for each in tensors]
-    return torch.nn.utils.get_total_norm([each.float() if each.element_size() < 4 else each for each in dense])
+    return whole(torch.nn.utils.get_total_norm([each.float() if each.element_size() < 4 else each for each in dense]))
 
 # %% ../../nbs/callbacks/layer_stats.ipynb #e1be75f7
 _RULES = (

@@ -51,6 +51,7 @@ def measure_norms(state: State, norms: Mapping[str, Any], data: Any, batches: in
             state.training = False
             rng.seed_all(state.step)  # the same batches, whenever in the step this is asked
             swa_utils.update_bn(([batch] for batch, _ in islice(whole, batches)), _StandIn(state, norms.values()))
+            state.learner.engine.share_buffers()
             return {name: tensor.clone() for name, tensor in statistics_of(norms).items()}
     finally:
         state.training, state.phase = was_training, None

@@ -16,6 +16,7 @@ from ..callback import Callback
 from .kit import check_names, declared, modules_named, optimizers_of, parameters_named, within
 from ..errors import ConfigError, listed, warn
 from ..optimizers import parameters_of
+from ..shards import common
 from ..state import State
 from ..steps import is_summed
 from ..tally import scalar
@@ -63,6 +64,7 @@ class Penalty(Callback):
             return None
         if not isinstance(amount, torch.Tensor) or scalar(amount) is None:
             raise ConfigError(f"A penalty must be a scalar tensor, to carry gradient; this one is {outline(amount)}.")
+        amount = common(amount)
         logged = losses | {self.name: losses.get(self.name, 0) + amount}
         # The batches of a step are averaged, unless the loss is a sum.
         is_due = not (self._is_paid and is_summed(state.loss_fn))

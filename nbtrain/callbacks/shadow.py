@@ -18,8 +18,8 @@ from .norms import measure_norms, statistics_of
 from ..checkpoint.keeper import SAVING
 from ..errors import ConfigError, positive
 from ..feed import make_feed
-from ..feed.streams import OneShotFeed, StatefulFeed
 from ..optimizers import parameters_of
+from ..shards import like, local
 from ..state import State
 
 # %% auto #0
@@ -75,7 +75,7 @@ class Average(Carried, CallbackGroup):
         self._take_up(state)
         has_norms = any(isinstance(norm, _BatchNorm) for norm in self._norms.values())
         feed = state.loop.feed if self.data is None else make_feed(self.data)
-        if self.refresh and has_norms and isinstance(feed, OneShotFeed | StatefulFeed):
+        if self.refresh and has_norms and (feed.is_one_shot or feed.kind == "own"):
             raise ConfigError(
                 f"{type(self).__name__} refreshes BatchNorm with a second pass over the data, which would lose this "
                 "data its place. Give it data= that can be read again, or refresh=0 to average the statistics."
@@ -85,9 +85,12 @@ class Average(Carried, CallbackGroup):
         "Go on from the weights being trained, unless someone has replaced the average that stood in for them."
         live, shown = self._live, self.average | self.measured
         fits = all(name in live and live[name].shape == each.shape for name, each in shown.items())
+        if fits:  # a checkpoint of a whole model may be resumed on a sharded one
+            for kept in (self.average, self.trained):
+                kept.update({name: like(live[name], each).to(live[name].device) for name, each in kept.items()})
+        shown = self.average | self.measured
         if not fits or not all(live[name].equal(shown[name].to(live[name])) for name in self.trained):
             self._forget()
-        self.average = {name: each.to(live[name].device) for name, each in self.average.items()}
         self._hide(state)
 
     def _moving(self, state: State) -> dict[str, torch.Tensor]:
@@ -115,7 +118,8 @@ class Average(Carried, CallbackGroup):
 
     def _blend(self, names: Iterable[str], function: Any, phase: str = "") -> None:
         names, count = list(names), self.counts.get(phase, 0)
-        averages, present = [self.average[name] for name in names], [_wide(self._live[name]) for name in names]
+        averages = [local(self.average[name]) for name in names]
+        present = [local(_wide(self._live[name])) for name in names]
         if names and count:
             function(averages, present, count)
         elif names:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from .record import RECORD_FILES
 from .sharded import sweep_shards
-from .store import failure, step_files
+from .store import failure, patiently, step_files
 from ..errors import ConfigError, warn
 
 # %% auto #0
@@ -36,7 +36,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown)
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(descriptor: int, is_reader: bool = False) -> bool:
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -45,7 +45,7 @@ def _try_lock(descriptor: int) -> bool:
         else:
             import fcntl
 
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if is_reader else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
             return False
@@ -87,7 +87,7 @@ def is_visible(folder: Path, seconds: float = 10) -> bool:
 def is_live(folder: Path) -> bool:
     "Whether a fit is running in `folder`."
     with suppress(OSError), (folder / ".nbtrain.lock").open("rb") as file, warnings.catch_warnings(action="ignore"):
-        return not _try_lock(file.fileno())
+        return not _try_lock(file.fileno(), is_reader=True)  # NFS gives a reader no other lock
     return False
 
 # %% ../../nbs/checkpoint/folder.ipynb #5478a885
@@ -106,7 +106,7 @@ def remove(paths: list[Path]) -> None:
     "Delete the files at `paths`, in order."
     for path in paths:
         try:
-            path.unlink(missing_ok=True)
+            patiently(path.unlink, True)
         except OSError as error:
             raise failure("delete", path, error) from error
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from .retention import Entry, survivors
 from .sharded import save_shards, sweep_shards
-from .store import Checkpoint, committing, failure, seal_of, write
+from .store import Checkpoint, committing, failure, patiently, seal_of, write
 from ..copies import Copier
 from ..errors import CheckpointError, headline, warn
 
@@ -50,7 +50,7 @@ class Ledger:
             path = self.folder / Path(old.name).name
             if not any(old is each for each in kept) and seal_of(path) == old.seal:
                 try:
-                    path.unlink(missing_ok=True)
+                    patiently(path.unlink, True)
                 except OSError as error:
                     raise failure("delete", path, error) from error
         return kept

@@ -5,13 +5,15 @@
 # %% ../../nbs/checkpoint/store.ipynb #6497918a
 from __future__ import annotations
 
+import errno
 import os
 import re
+import time
 import uuid
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -23,8 +25,9 @@ from .sharded import checksum, load_shards, verify_shards
 from ..errors import CheckpointError, causes, headline, warn
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'failure', 'committing', 'write', 'seal_of', 'DamagedError', 'read', 'check_format', 'Checkpoint',
-           'natural_order', 'step_files', 'opened', 'newest_sound', 'load_checkpoint', 'export_safetensors']
+__all__ = ['FORMAT_VERSION', 'failure', 'patiently', 'committing', 'write', 'seal_of', 'DamagedError', 'read', 'check_format',
+           'Checkpoint', 'natural_order', 'step_files', 'opened', 'newest_sound', 'load_checkpoint',
+           'export_safetensors']
 
 # %% ../../nbs/checkpoint/store.ipynb #a19ef64d
 def failure(action: str, path: Path, error: BaseException) -> CheckpointError:
@@ -32,6 +35,23 @@ def failure(action: str, path: Path, error: BaseException) -> CheckpointError:
     reason = next((cause for cause in causes(error) if isinstance(cause, OSError)), error)  # torch wraps it
     advice = "Earlier checkpoints are intact. Check the disk's space and the folder's permissions."
     return CheckpointError(f"Could not {action} {path}: {headline(reason)}. {advice}", path)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # this file system has no fsync
+            raise
+
+
+def patiently(action: Callable[..., Any], *arguments: Any) -> None:
+    "Do `action`. Windows neither replaces nor deletes a file that is open, so a reader gets a second to finish."
+    for pause in (0.01, 0.04, 0.2, 0.75):
+        with suppress(PermissionError):
+            return action(*arguments)
+        time.sleep(pause)
+    action(*arguments)
 
 
 @contextmanager
@@ -43,8 +63,8 @@ def committing(path: Path) -> Iterator[IO[bytes]]:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+            _sync(file.fileno())
+        patiently(os.replace, partial, path)
     except Exception as error:
         raise failure("write", path, error) from error
     finally:

@@ -37,6 +37,8 @@ class Result(Callback):
 
     order = math.inf  # after saving, so that it shows how the fit really ended
 
+    RESUME = "trainer.resume()"
+
     def __init__(self) -> None:
         self.place: str | None = None  # the id of the output, once there is one
         self.opening = ""
@@ -73,7 +75,7 @@ class Result(Callback):
             with self._harmless():
                 story = story_of_state(state)
                 closing = page.weights(story) if state.settled or state.step == state.first_step else _UNSETTLED
-                closing += " trainer.resume() goes on from here." * (state.status == "interrupted" and state.settled)
+                closing += f" {self.RESUME} goes on from here." * (state.status == "interrupted" and state.settled)
                 bundle = result_bundle(story, closing, self.opening, self._last_panels(state))
         finally:  # even a second interrupt leaves no view that seems to be running
             with self._harmless():
@@ -88,7 +90,7 @@ class Live(Result):
     "`Result`, with a view of the running fit in its place until then."
 
     GAP = 1.0  # the fewest seconds between two updates of the status
-    PAUSE = "To pause, interrupt the kernel (■). trainer.resume() then goes on exactly where it stopped."
+    PAUSE = "To pause, interrupt the kernel (■). {} then goes on exactly where it stopped."
     TICK = 1.0  # seconds between two looks at whether the fit is validating
     _due = math.inf
 
@@ -172,7 +174,10 @@ class Live(Result):
         self._write_status(state, "training", self.opening)
         rows = (len(state.history.get("step", ())), len(state.events))
         if rows != self._rows or not self.table:
-            self._rows, self.table = rows, page.validations(story, 5) + page.happenings(story) + page.note(self.PAUSE)
+            self._rows, self.table = (
+                rows,
+                page.validations(story, 5) + page.happenings(story) + page.note(self.PAUSE.format(self.RESUME)),
+            )
 
     def _draw_curves(self, state: State, story: Story, pace: Pace) -> None:
         if state.training and topics([story]):

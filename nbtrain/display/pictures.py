@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from nbtrain.display.plots import Plot
 
 # %% auto #0
-__all__ = ['MOST_CHARTS', 'FAILED', 'overview', 'close_up', 'panels_of', 'panel', 'result_bundle']
+__all__ = ['MOST_CHARTS', 'FAILED', 'overview', 'close_up', 'panels_of', 'Drawn', 'panel', 'result_bundle']
 
 # %% ../../nbs/display/pictures.ipynb #8734d2c0
 MOST_CHARTS = 9  # unless they are asked for by name
@@ -61,11 +61,24 @@ def panels_of(state: State) -> dict[str, Any]:
     return panels
 
 
+class Drawn(str):
+    "A panel that is HTML already."
+
+    __slots__ = ()
+
+
 def panel(state: State, title: str, callback: Any) -> str:
     "The panel of `callback` as HTML."
     try:
-        with state.learner.looking(), rng.preserved(rng.owned(callback)), buffers_kept(state.model):
+        with (
+            state.world.alone(),
+            state.learner.looking(),
+            rng.preserved(rng.owned(callback)),
+            buffers_kept(state.model),
+        ):
             shown = callback.panel(state)
+        if isinstance(shown, Drawn):
+            return shown
         if shown is None or isinstance(shown, str):
             return f"<pre>{page.text(shown)}</pre>" if shown else ""
         if not hasattr(shown, "savefig"):

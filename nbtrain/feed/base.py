@@ -25,7 +25,7 @@ def _is_indices(value: Any) -> bool:
     while isinstance(value, list) and value:
         value = value[0]
     if isinstance(value, torch.Tensor | np.ndarray):
-        return value.ndim == 1 and "int64" in str(value.dtype)
+        return value.ndim == 1 and str(value.dtype).endswith(("int64", "int32"))
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -199,12 +199,14 @@ class WorkerFeed(LoaderFeed):
     def _is_spent(self) -> bool:
         return not self.pending
 
-    def passing(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def passing(self) -> Iterator[None]:
         if self.is_persistent:  # the same seeds and states for each pass, whenever the workers were started
             seeded = torch.Generator().manual_seed(0).get_state()
             self.spawning = {"rng": {**rng.capture(self.generators), "torch": seeded}, "epoch": -1}
             self.worker_states = dict.fromkeys(range(self.data.num_workers), pack(FRESH))
-        return super().passing()
+        with super().passing():
+            yield
 
     def saved_state(self) -> dict[str, Any]:
         return {**self.state_dict(), "worker_states": {key: unpack(each) for key, each in self.worker_states.items()}}

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing
 import os
 import pickle
 import signal
@@ -114,7 +115,8 @@ def start_worker(worker_init_fn: Callable[[int], Any] | None, worker: int) -> No
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if hasattr(signal, "sigwaitinfo"):
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-            threading.Thread(target=_obey_parent, args=(os.getppid(),), daemon=True).start()
+            parent = getattr(multiprocessing.parent_process(), "pid", os.getppid())  # which may be a fork server
+            threading.Thread(target=_obey_parent, args=(parent,), daemon=True).start()
     if worker_init_fn is not None:
         worker_init_fn(worker)
 

@@ -55,7 +55,7 @@ class Replicas(Team):
             self._drop(optimizer)
             parts = dict.fromkeys(part for module in self.modules for part in module.modules())
             sparse = [part for part in parts if getattr(part, "sparse", False) is True and id(part.weight) in key]
-            options: Any = {"init_sync": False, "broadcast_buffers": False, "find_unused_parameters": True}
+            options: Any = {"init_sync": False, "find_unused_parameters": True}
             reducer = DistributedDataParallel(_Passage(trained, sparse), **options) if trained else None
             # Reentrant checkpointing hides parameters from the search.
             nodes = graph_of(loss) if isinstance(loss, torch.Tensor) else ()

@@ -37,10 +37,6 @@ class Engine:
         "Call `function`, which uses the model."
         return function(*arguments)
 
-    def weigh(self, weight: float, is_skipped: bool) -> tuple[float, bool]:
-        "The mean weight of the ranks' batches, and whether any rank skips its backward pass."
-        return weight, is_skipped
-
     def backward(self, loss: Any, optimizer: Optimizer, is_last: bool, counts: bool) -> None:
         "Add the gradients of `loss` if it `counts`. After a step's last batch, they are the mean over the ranks."
         loss.backward()
@@ -50,6 +46,9 @@ class Engine:
 
     def align(self, optimizers: Iterable[Optimizer]) -> None:
         "A fit is about to start: give all ranks the weights of rank 0."
+
+    def share_buffers(self) -> None:
+        "Give all ranks the buffers of rank 0."
 
     def verify(self) -> None:
         "Raise if the ranks no longer have the same weights."
@@ -69,7 +68,8 @@ def graph_of(loss: torch.Tensor) -> Iterator[Any]:
 
 
 def _zeros(gradients: Sequence[torch.Tensor | None], _: Any) -> tuple[Any, ...]:
-    return tuple(each if each is None else torch.zeros_like(each) for each in gradients)
+    # What is sharded has been pooled with the other ranks' gradients by now.
+    return tuple(each if each is None or is_sharded(each) else torch.zeros_like(each) for each in gradients)
 
 
 def muted(loss: torch.Tensor) -> torch.Tensor:
@@ -114,13 +114,9 @@ class Team(Engine):
         self.world, self.modules = world, modules
         self._slots: list[tuple[Any, str]] = []
 
-    def weigh(self, weight: float, is_skipped: bool) -> tuple[float, bool]:
-        weights, skips = zip(*self.world.gather("a backward pass", (weight, is_skipped)))
-        return sum(weights) / len(weights), any(skips)
-
     def share_buffers(self) -> None:
-        "Give all ranks the buffers of rank 0."
-        _send(owner[name] for owner, name in self._slots if owner[name] is not None)
+        with self.world.reducing():
+            _send(owner[name] for owner, name in self._slots if owner[name] is not None)
 
     def send(self, parameters: Iterable[torch.Tensor]) -> None:
         "Give all ranks the values that rank 0 has for `parameters`."
@@ -139,5 +135,4 @@ class Team(Engine):
         ]
         held = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
         self.send([*(each for module in self.modules for each in module.parameters()), *held])
-        with self.world.reducing():
-            self.share_buffers()
+        self.share_buffers()

@@ -82,7 +82,7 @@ class Shards(Team):
         self.channel = world.new_channel()  # for saving, which goes on in the background
         self._is_inside = self._is_pending = False
         self._root: Any = _Root(modules)
-        before = dict(self._root.named_parameters())
+        before: dict[str, Any] = dict(self._root.named_parameters())
         if scalars := [name.split(".", 2)[2] for name, parameter in before.items() if not parameter.ndim]:
             raise ConfigError(f"FSDP cannot shard {scalars[0]}, which has no dimensions. Give it the shape [1].")
         meshes = [parameter.device_mesh for parameter in before.values() if is_sharded(parameter)]
@@ -103,6 +103,8 @@ class Shards(Team):
     def _call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
         if self._is_inside:
             return function(*arguments, **options)
+        if self.world.size == 1:
+            raise ConfigError("The model is sharded, so one rank cannot run it by itself.")
         self._is_inside = True
         try:
             return self._root(partial(function, *arguments, **options))
@@ -111,14 +113,14 @@ class Shards(Team):
             self._root.reshard()  # between passes, the model's parameters are those that the optimizer has
 
     def forward(self, function: Callable[..., T], *arguments: Any) -> T:
+        self.world.gather("a forward pass")  # the last chance to hear of an error
         with self.world.reducing():
             return self._call(function, *arguments)
 
     def backward(self, loss: Any, optimizer: Optimizer, is_last: bool, counts: bool) -> None:
         if not getattr(loss, "requires_grad", False):
             raise ConfigError(
-                "Under FSDP each rank goes backward with the others, so even a batch that weighs zero "
-                "needs a loss that comes from the model."
+                "Under FSDP all ranks go backward together, so even a batch that weighs zero needs the model's loss."
             )
         with self.world.reducing():
             self._root.set_requires_gradient_sync(is_last)
@@ -131,14 +133,13 @@ class Shards(Team):
     def finish(self, loss: Any, optimizer: Optimizer) -> None:
         if self._is_pending:
             return self.backward(loss, optimizer, is_last=True, counts=False)
-        with self.world.reducing():
-            self.share_buffers()
+        self.share_buffers()
 
     def align(self, optimizers: Iterable[Optimizer]) -> None:
         if not all(is_sharded(each) for optimizer in optimizers for each in parameters_of(optimizer)):
             raise ConfigError(
-                "The optimizer has a parameter that is not sharded, so the ranks would each train their own. Under FSDP, "
-                "every parameter must be in the model, or in the loss module, when the trainer is made."
+                "The optimizer has a parameter that is not sharded, so the ranks would each train their own. Under "
+                "FSDP, every parameter must be in the model, or in the loss module, when the trainer is made."
             )
         super().align(())
 

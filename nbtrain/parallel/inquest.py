@@ -36,7 +36,8 @@ class Inquest:
     SECONDS = 4.0  # that the ranks have to answer an alarm
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        self.store, self.rank, self.size = dist.PrefixStore("nbtrain/inquest", store), rank, size
+        self.store: Any = dist.PrefixStore("nbtrain/inquest", store)
+        self.rank, self.size = rank, size
         self.alarm, self._is_over = threading.Event(), threading.Event()
         self._witness = threading.Thread(target=self._watch, name="nbtrain-witness", daemon=True)
         self._witness.start()

@@ -20,7 +20,7 @@ from ..errors import ConfigError, positive
 from .group import Group
 
 # %% auto #0
-__all__ = ['TIMEOUT', 'group_of_job']
+__all__ = ['TIMEOUT', 'time_limit', 'group_of_job']
 
 # %% ../../nbs/parallel/joining.ipynb #8518c6d0
 def _fresh(store: Any, rank: int, size: int, seconds: float) -> Any:
@@ -41,7 +41,8 @@ def _fresh(store: Any, rank: int, size: int, seconds: float) -> Any:
 TIMEOUT = 600.0
 
 
-def _timeout() -> float:
+def time_limit() -> float:
+    "Seconds that a rank waits for another."
     given = os.environ.get("NBTRAIN_TIMEOUT") or TIMEOUT
     try:
         return positive("NBTRAIN_TIMEOUT", float(given), whole=False)
@@ -80,7 +81,7 @@ _joined: dict[Any, Group] = {}  # by the default process group, which a program 
 
 def group_of_job(store: Any = None) -> Group:
     "This job's ranks. They meet the first time, in `store` or else where the environment says."
-    timeout, is_ours = _timeout(), not dist.is_initialized()
+    timeout, is_ours = time_limit(), not dist.is_initialized()
     if is_ours:
         _start(store, timeout)
     if dist.group.WORLD not in _joined:

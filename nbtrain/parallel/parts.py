@@ -29,7 +29,9 @@ def _mark(tensor: torch.Tensor) -> Any:
         return None
     if tensor.layout != torch.strided or tensor.numel() > 2**18:
         return digest(tensor)
-    return zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()) if tensor.numel() else 0
+    return (
+        zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data) if tensor.numel() else 0
+    )
 
 
 def with_ranks(state: dict[str, Any], world: World) -> dict[str, Any]:
@@ -41,7 +43,7 @@ def with_ranks(state: dict[str, Any], world: World) -> dict[str, Any]:
     named = {(key, name): each for key in _BY_NAME for name, each in state[key].items()}
     marks = {key: zlib.crc32(pack(map_tensors(_mark, each))) for key, each in named.items()}
     first = world.gather("saving", marks)[0]
-    own = {key: state[key] for key in ("rng", "data", "metrics")} | {key: {} for key in _BY_NAME}
+    own: dict[str, Any] = {key: state[key] for key in ("rng", "data", "metrics")} | {key: {} for key in _BY_NAME}
     for (key, name), each in named.items():
         if marks[key, name] != first.get((key, name)) and not any(flags_of(each)):
             own[key][name] = each

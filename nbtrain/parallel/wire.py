@@ -15,6 +15,7 @@ import cloudpickle
 import torch
 
 from ..errors import RankFailure, headline, is_poisoned
+from ..shards import is_sharded
 
 # %% auto #0
 __all__ = ['Packer', 'pack', 'failure_of']
@@ -37,9 +38,9 @@ def _error(parts: bytes, words: str, cause: BaseException | None) -> BaseExcepti
 
 def _parts(error: BaseException) -> bytes:
     with suppress(Exception):
-        make, arguments, *attributes = error.__reduce__()
+        make, arguments, *attributes = tuple[Any, ...](error.__reduce__())
         # A fit's record may hold whole checkpoints. Whoever wants it sends it by itself.
-        return pack((make, arguments, *({**each, "run": None} if "run" in each else each for each in attributes[:1])))  # type: ignore[dict-item]
+        return pack((make, arguments, *({**each, "run": None} if "run" in each else each for each in attributes[:1])))
     return b""
 
 
@@ -49,6 +50,8 @@ class Packer(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, BaseException):
             return _error, (_parts(thing), headline(thing), thing.__cause__)
+        if is_sharded(thing):
+            raise TypeError("a sharded tensor has only the rows of one rank")
         is_dense = type(thing) is torch.Tensor and thing.layout == torch.strided and not thing.is_nested
         if is_dense and thing.numel() and not (thing.is_quantized or thing.is_meta or thing.requires_grad):
             flat = thing.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)

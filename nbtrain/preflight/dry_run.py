@@ -21,6 +21,7 @@ from .report import CheckResult, Status
 from .sample import CannotApply
 from .trial import all_finite
 from .undo import is_dense
+from ..shards import is_sharded
 from ..tally import Tally
 from ..tree import leaves, outline
 
@@ -181,7 +182,11 @@ def checkpoint_bytes(probe: Probe) -> int:
         probe.model.state_dict(),
         [getattr(x, "state_dict", lambda x=x: x)() for x in probe.state.learner.extra_state.values()],
     ]
-    size = sum({x.data_ptr(): x.nbytes for _, x in leaves(saved) if is_dense(x)}.values())
+    size = sum(
+        {
+            id(x) if is_sharded(x) else x.data_ptr(): x.nbytes for _, x in leaves(saved) if is_dense(x) or is_sharded(x)
+        }.values()
+    )
     for updater in probe.updaters:
         options = updater.optimizer.defaults
         copies = (
@@ -189,7 +194,8 @@ def checkpoint_bytes(probe: Probe) -> int:
             if "betas" in options
             else bool(options.get("momentum")) + ("eps" in options)
         )
-        size += copies * sum(each.nbytes for each in probe.held_by(updater) if each.requires_grad and is_dense(each))
+        trained = (each for each in probe.held_by(updater) if each.requires_grad)
+        size += copies * sum(each.nbytes for each in trained if is_dense(each) or is_sharded(each))
     return size + 30_000  # the random state, the history and the rest
 
 

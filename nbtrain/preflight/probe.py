@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import rng
 from ..blame import Attempt, blame
@@ -29,9 +30,11 @@ from .report import CheckResult, Status
 from .sample import CannotApply, Part, Sample, tensors_of
 from .trial import Trial, copied, try_batch
 from .undo import Undo, is_dense, seed_quietly
+from ..shards import is_sharded
 from ..state import State
 from ..steps import Stepper
 from ..steps import field as entry_of
+from ..tree import leaves
 from ..update import Updater
 
 # %% auto #0
@@ -64,6 +67,18 @@ _PREPARING = ("on_train_begin", "on_epoch_begin")
 SECONDS = 8.0  # of running the model, after which further probes are skipped
 
 
+_SHARDED = "The model is sharded, so one rank cannot look at it. For this check, use trainer.check in one process."
+
+
+class _HandsOff(TorchDispatchMode):
+    "Computing with a sharded tensor would wait for the other ranks, which take no part in the preflight."
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.ops.aten.detach.default and any(is_sharded(each) for _, each in leaves(args)):
+            raise CannotApply(_SHARDED)
+        return func(*args, **(kwargs or {}))
+
+
 class Probe:
     "Runs batches for the checks of the fit that `state` is about to begin. Call it with a batch, or with none."
 
@@ -71,6 +86,7 @@ class Probe:
         self.state, self.loop, self.model, self.seconds = state, state.loop, state.model, seconds
         self.updaters = [_twin(updater) for updater in state.learner.updaters.values()]
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
+        self.is_sharded = state.learner.engine.mesh is not None
         self._samples: dict[int, Any] = {}
         listeners, callbacks = self.loop.hooks.listeners, self.loop.hooks.callbacks
         self.edits_batches = bool(listeners["on_batch_begin"])
@@ -93,8 +109,10 @@ class Probe:
                 getattr(schedule.scheduler, "lr_lambdas", ()),
                 schedule.optimizer.param_groups,
             ]
-        self.undo = Undo(*roots)
+        self.undo = Undo(*[] if self.is_sharded else roots)
         with ExitStack() as stack:
+            if self.is_sharded:
+                stack.enter_context(_HandsOff())
             if "torch._dynamo" in sys.modules:  # compiling for a probe would take far longer than the probe
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if any(map(is_lazy, (*self.model.parameters(), *self.model.buffers()))):
@@ -149,6 +167,8 @@ class Probe:
             raise CannotApply("The first batch could not be loaded.") from error
 
     def _require_safety(self) -> None:
+        if self.is_sharded:
+            raise CannotApply(_SHARDED)
         if self.undo.streams:
             raise CannotApply("The step or the model holds an iterator, which running it might advance.")
         if self.seconds < 0:

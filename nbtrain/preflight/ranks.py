@@ -13,7 +13,7 @@ from ..errors import listed
 from ..feed.identity import differences
 from ..parallel import disagreements
 from ..parallel.engine import outline_of
-from .check import preflight_check
+from .check import CheckType, preflight_check
 from .report import CheckResult
 from ..state import State
 
@@ -56,11 +56,11 @@ _SPLITS = {
 }
 
 
-@preflight_check
+@preflight_check(check_type=CheckType.DATA_INTEGRITY)
 def data_split(data: Any, context: Any) -> CheckResult:
     "Several ranks have the same data, or data that is split on purpose."
-    loop = context.probe.loop if context.probe else None
-    if loop is None or not hasattr(loop.feed, "split"):
+    loop = context.prober().loop
+    if not hasattr(loop.feed, "split"):
         return CheckResult.passed("There is one process.")
     feeds = {role: feed for role, feed in (("training", loop.feed), ("validation", loop.valid)) if feed}
     others = [role for role, feed in feeds.items() if _is_other(feed)]

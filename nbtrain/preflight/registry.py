@@ -33,6 +33,7 @@ from nbtrain.preflight import (
     machine,
     parameters,
     ranges,
+    ranks,
     rates,
     splits,
 )
@@ -146,7 +147,13 @@ class Preflight:
                 *(parameters.optimizer_parameters, dry_run.training_step, dry_run.last_batch),
                 *(dry_run.validation_step, dry_run.metrics),
                 *(classes.label_balance(), classes.sorted_labels, classes.unseen_classes, giveaway.label_leak),
-                *(splits.split_overlap, splits.split_scale, splits.input_scale, splits.constant_inputs),
+                *(
+                    ranks.data_split,
+                    splits.split_overlap,
+                    splits.split_scale,
+                    splits.input_scale,
+                    splits.constant_inputs,
+                ),
                 *(augmentation.data_mutation, augmentation.random_validation, augmentation.repeated_augmentation),
                 *(losses.normalized_dimension, losses.double_activation, losses.log_probabilities, losses.broadcast),
                 *(losses.output_range, losses.initial_loss),

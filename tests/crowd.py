@@ -1,0 +1,51 @@
+"""What the tests of several processes share."""
+
+import os
+
+import pytest
+import torch
+from support import make_trainer
+from torch import nn
+
+from nbtrain import Batches
+from nbtrain.parallel.parts import made_whole
+from nbtrain.testing import toy_data
+
+both = pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def size():
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def net(*middle, seed=0):
+    """Three outputs, so that two ranks hold uneven shards."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, 16), nn.Tanh(), *middle, nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 3))
+
+
+def noisy_net():
+    return net(nn.BatchNorm1d(16), nn.Dropout(0.3))
+
+
+def sgd_trainer(parallel, model=None, *arguments, **options):
+    """Unlike Adam, SGD shows a gradient that is off by a factor."""
+    options = {"optimizer": torch.optim.SGD, "lr": 0.1, "optimizer_args": {"momentum": 0.9}, **options}
+    return make_trainer(net() if model is None else model, *arguments, parallel=parallel, **options)
+
+
+def rows(count=53, seed=0, total=12, shuffle=True):
+    """Batches that add up to `total` rows over the ranks."""
+    return Batches(*toy_data(count, seed), batch_size=total // size(), shuffle=shuffle)
+
+
+def weights(trainer):
+    return made_whole({name: tensor.clone() for name, tensor in trainer.model.state_dict().items()})
+
+
+def assert_close(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=1e-6)
