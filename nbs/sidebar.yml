@@ -82,6 +82,7 @@ website:
               - assembly.ipynb
               - fitting.ipynb
               - resuming.ipynb
+              - replanning.ipynb
               - settings.ipynb
           - section: Callbacks
             contents:

@@ -181,11 +181,11 @@ class CheckpointError(TrainingError):
 class RankFailure:
     "What became of one rank."
 
-    rank: int
-    message: str
+    rank: int  # from 0
+    message: str  # the error's type and words, or how the rank died
     traceback: str = ""  # where it raised, or where it was stuck
     error: BaseException | None = None  # what it raised, if that could be sent
-    is_device_poisoned: bool = False
+    is_device_poisoned: bool = False  # whether its GPU was left unusable
 
     def __str__(self) -> str:
         return f"Rank {self.rank}: {self.message}"

@@ -48,16 +48,16 @@ class Run:
     name: str
     status: str  # "finished", "stopped", "interrupted" or "failed"; "running" for one that is loaded as it runs
     reason: str | None  # why it ended
-    history: History
-    settings: dict[str, Any]
+    history: History  # each key's values, as in history["valid/loss"]
+    settings: dict[str, Any]  # the fit's arguments and environment, as plain data
     events: list[dict[str, Any]] = field(default_factory=list)  # skipped steps and the like
     monitor: Best | None = None  # what defines `best`
     best: Checkpoint | None = None  # `None` without validation
-    last: Checkpoint | None = None
+    last: Checkpoint | None = None  # the newest checkpoint
     parent: Run | None = None  # the run that this one continued from
-    preflight: PreflightReport | None = None
-    dir: Path | None = None
-    id: str = ""
+    preflight: PreflightReport | None = None  # its report, unless it was off
+    dir: Path | None = None  # this fit's own folder, if the trainer has a `dir`
+    id: str = ""  # tells this fit's checkpoints from any other's
 
     def summary(self) -> str:
         "Each value's minimum and maximum with their epochs, and why the run ended."

@@ -34,7 +34,7 @@ class State:
 
     model: torch.nn.Module  # your own module, never a wrapper
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)  # by phase; the usual one is "main"
-    loss_fn: Any = None
+    loss_fn: Any = None  # the trainer's loss, to read
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     name: str = ""  # of the run
     dir: Path | None = None  # this fit's own folder
@@ -54,13 +54,13 @@ class State:
     settled: bool = True  # True between steps, when a checkpoint would resume exactly
     samples_seen: int = 0  # in this fit's training
 
-    batch: Any = None
+    batch: Any = None  # the current one; this and the next four are dropped when it ends
     samples: Any = ()  # the batch's data set indices, where the data has them
-    targets: Any = None
-    outputs: Any = None
-    losses: Any = None
+    targets: Any = None  # the batch's
+    outputs: Any = None  # the model's, for the batch
+    losses: Any = None  # by name; `losses["loss"]` is what is minimised
 
-    history: History = field(default_factory=History)
+    history: History = field(default_factory=History)  # this fit's numbers so far
     logs: dict[str, float] = field(default_factory=dict)  # the latest value of each key
     events: list[dict[str, Any]] = field(default_factory=list)  # see `note`
     directions: dict[str, bool] = field(default_factory=dict)  # `higher_is_better`, by metric
@@ -69,7 +69,7 @@ class State:
     status: str = "running"  # from `on_train_end` on: "finished", "stopped", "interrupted" or "failed"
     reason: str | None = None  # why the fit is ending
     interrupted: bool = False  # whether a pause has been asked for
-    error: BaseException | None = None
+    error: BaseException | None = None  # in `on_train_end`, what ended the fit
     started: float = field(default_factory=time.perf_counter)
     world: World = field(default_factory=World)
 

@@ -281,7 +281,7 @@ def test_a_fit_that_had_ended_is_shown_again(tmp_path, outputs, unpainted, monke
             return self.words
 
     trainer_with(Late(), dir=tmp_path).fit(*data(), epochs=2)
-    monkeypatch.setattr("nbtrain.fitting.make_display", lambda progress: Widget())
+    monkeypatch.setattr("nbtrain.assembly.make_display", lambda progress: Widget())
     trainer_with(Late(), dir=tmp_path, resume=True).fit(*data(), epochs=2)
     assert len(outputs) == 1 and "already ended" in final(outputs) and "failed" not in final(outputs)
 

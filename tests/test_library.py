@@ -477,7 +477,7 @@ def test_tensorboard_reads_back_the_history_of_a_fit_that_lost_steps(tmp_path):
 
 def test_tensorboard_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(ImportError, match=r"\[tensorboard\]"):
+    with pytest.raises(ImportError, match="pip install tensorboard"):
         TensorBoard()
 
 

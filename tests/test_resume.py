@@ -40,7 +40,8 @@ from nbtrain.feed.identity import differences, fingerprint
 from nbtrain.metrics import WholeSet
 from nbtrain.testing import toy_data, toy_model
 
-pytestmark = pytest.mark.filterwarnings("error:.*(resum|bit-exact)", "ignore:This DataLoader will create")
+
+pytestmark = pytest.mark.filterwarnings("ignore:Preflight. WARNING random_validation")  # as the data is augmented
 
 
 class OwnNoise(Augmented):

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from crowd import net, rows, sgd_trainer
+from forking import on_ranks
 from support import PauseAt, loader, make_trainer
 
-from nbtrain import EarlyStopping, accuracy, load_checkpoint, load_run, one_cycle
+from nbtrain import Checkpoints, EarlyStopping, Last, accuracy, load_checkpoint, load_run, one_cycle
+from nbtrain.callbacks import EMA
 from nbtrain.checkpoint.store import FORMAT_VERSION
 from nbtrain.testing import toy_model
 
@@ -57,7 +60,29 @@ def test_version_1_resumes(version_1, tmp_path):
     assert trainer.runs[1].history["step/loss"] == pytest.approx(fresh.runs[1].history["step/loss"][:], rel=1e-2)
 
 
-if __name__ == "__main__" and not (folder := FIXTURES / f"format-{FORMAT_VERSION}").exists():
+def sharded_script(folder, pause=None):
+    trainer = sgd_trainer(
+        "fsdp", dir=folder, resume=True, callbacks=[EMA(0.9), Checkpoints(keep=Last(1)), PauseAt(pause)]
+    )
     with suppress(KeyboardInterrupt):
-        script(folder, PauseAt(12))
-    (folder / ".nbtrain.lock").unlink()
+        return list(trainer.fit(rows(), epochs=2).history["step/loss"])
+
+
+@pytest.mark.filterwarnings("ignore:This fit resumes")
+def test_version_1_of_two_sharded_ranks_opens_and_resumes(tmp_path):
+    stored = Path(shutil.copytree(FIXTURES / "format-1-sharded", tmp_path / "run"))
+    net().load_state_dict(load_checkpoint(stored)["model"])
+    assert (load_run(stored).last.step, len(load_checkpoint(stored)["ranks"])) == (7, 2)
+    resumed, fresh = on_ranks(lambda: [sharded_script(folder) for folder in (stored, tmp_path / "fresh")])[0]
+    assert resumed == pytest.approx(fresh, rel=1e-3)
+
+
+if __name__ == "__main__":
+    plain, sharded = (FIXTURES / f"format-{FORMAT_VERSION}{kind}" for kind in ("", "-sharded"))
+    if not plain.exists():
+        with suppress(KeyboardInterrupt):
+            script(plain, PauseAt(12))
+    if not sharded.exists():
+        on_ranks(sharded_script, sharded, 7)
+    for lock in FIXTURES.glob("*/.nbtrain.lock"):
+        lock.unlink()

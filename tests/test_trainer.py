@@ -41,6 +41,9 @@ from nbtrain.tree import to_device
 X, Y = toy_data(40)
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:Preflight. WARNING split_overlap")
+
+
 def linear():
     torch.manual_seed(0)
     return nn.Linear(4, 3)

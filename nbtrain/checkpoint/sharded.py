@@ -64,8 +64,10 @@ def save_shards(path: Path, state: dict[str, Any], channel: Any) -> dict[str, An
     tensors: dict[str, Any] = {}
     rest = _swapped(state, lambda key, tensor: tensors.update({key: tensor}) or {_KEY: key})
     folder = path.with_name(f"{path.stem}.{_from_all(uuid.uuid4().hex[:8], channel)[0]}.shards")
+    writer: Any = dcp.FileSystemWriter(folder, sync_files=True)
+    writer.storage_meta = lambda: None  # which would record where the folder is
     try:
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder, sync_files=True), process_group=channel)
+        dcp.save(tensors, storage_writer=writer, process_group=channel)
     except dcp.CheckpointException as error:  # which is no Exception
         raise next(iter(error.failures.values()))[0] from None
     own: Any = [*folder.glob(f"__{channel.rank()}_*"), *([] if channel.rank() else [folder / ".metadata"])]
@@ -103,8 +105,6 @@ _INDEX = {
 
 class _IndexOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "pathlib":  # where it was written, perhaps on another system
-            return lambda *_: None
         if name not in _INDEX.get(module, ()):
             raise pickle.UnpicklingError(f"its index names {module}.{name}, and nbtrain never runs pickled code")
         return super().find_class(module, name)
