@@ -40,8 +40,9 @@ from nbtrain.feed.identity import differences, fingerprint
 from nbtrain.metrics import WholeSet
 from nbtrain.testing import toy_data, toy_model
 
-
-pytestmark = pytest.mark.filterwarnings("ignore:Preflight. WARNING random_validation")  # as the data is augmented
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*(resum|bit-exact)", "ignore:This DataLoader will create", "ignore:Preflight. WARNING random_validation"
+)
 
 
 class OwnNoise(Augmented):
