@@ -16,6 +16,7 @@ website:
           - guides/nans.ipynb
           - guides/resume.ipynb
           - guides/callbacks.ipynb
+          - guides/many_gpus.ipynb
           - auto: guides/*
           - guides/coming_from.ipynb
       - section: Reference
@@ -36,6 +37,7 @@ website:
           - expectations.ipynb
           - errors.ipynb
           - script.ipynb
+          - launching/index.ipynb
           - section: Callbacks
             contents:
               - callbacks/index.ipynb
@@ -76,7 +78,6 @@ website:
               - logs.ipynb
               - demo.ipynb
               - testing.ipynb
-              - auto: launching/*
           - section: Front door
             contents:
               - assembly.ipynb
@@ -115,7 +116,11 @@ website:
               - budget.ipynb
               - signals.ipynb
               - auto: feed/*
+          - section: Several processes
+            contents:
+              - parallel/index.ipynb
               - auto: parallel/*
+              - auto: launching/*
           - section: Vocabulary
             contents:
               - tally.ipynb

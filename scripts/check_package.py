@@ -56,12 +56,12 @@ def build() -> Path:
 def use(url: str, folder: Path) -> None:
     venv.create(folder / "env", with_pip=True)
     install = ("python", "-m", "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt")
-    run(*install, f"nbtrain @ {url}", cwd=folder)
+    run(*install, url, cwd=folder)
     run("python", "-c", IMPORT_ALL, cwd=folder)
     refusal = run("nbtrain", "demo", cwd=folder, fails=True)
-    if "pip install" not in refusal or "Traceback" in refusal:
+    if not (advice := re.search(r"python -m pip install .*", refusal)) or "Traceback" in refusal:
         sys.exit(f"Without its extra, `nbtrain demo` should say what to install. It said:\n{refusal}")
-    run(*install, f"nbtrain[demo] @ {url}", cwd=folder)
+    run(*advice[0].split(), "--no-compile", cwd=folder)
     example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf8"), re.S)[0]
     (folder / "example.py").write_text(example, encoding="utf8")
     print("The README's example:", run("python", "example.py", cwd=folder).splitlines()[-1])
