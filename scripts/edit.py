@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 KERNEL = '{"kernelspec": {"display_name": "python3", "language": "python", "name": "python3"}}'
+JUPYTEXT = ("jupytext", "--quiet", "--opt", "comment_magics=false")  # or `#!/bin/bash` in Markdown loses its `#`
 BLANK = "# %% [markdown]\n# # Title\n#\n# > Summary\n\n# %%\n#| default_exp {module}\n"
 
 
@@ -18,7 +19,7 @@ def run(*command: str | Path) -> None:
 def edit(notebook: Path) -> None:
     scratch = Path(tempfile.mkdtemp()) / f"{notebook.stem}.py"
     if notebook.exists():
-        run("jupytext", "--quiet", "--to", "py:percent", "--output", scratch, notebook)
+        run(*JUPYTEXT, "--to", "py:percent", "--output", scratch, notebook)
     else:
         module = notebook.resolve().relative_to(Path("nbs").resolve()).with_suffix("")
         scratch.write_text(BLANK.format(module=".".join(module.parts)))
@@ -26,12 +27,13 @@ def edit(notebook: Path) -> None:
     try:
         run(*shlex.split(os.environ.get("EDITOR", "vi")), scratch)
         # --update keeps the ids and outputs of the cells.
-        convert = ("jupytext", "--quiet", "--update", "--from", "py:percent", "--to", "ipynb")
+        convert = (*JUPYTEXT, "--update", "--from", "py:percent", "--to", "ipynb")
         run(*convert, "--update-metadata", KERNEL, "--output", notebook, scratch)
     except subprocess.CalledProcessError:
         sys.exit(f"{notebook} is unchanged. Your text is in {scratch}.")
     scratch.unlink()
     scratch.parent.rmdir()
+    run("jupytext", "--quiet", "--update-metadata", '{"jupytext": null}', notebook)  # where it recorded that option
     run("ruff", "format", "--quiet", notebook)
     run("nbdev-clean", "--fname", notebook)
     run("nbdev-export")
