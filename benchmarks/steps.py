@@ -1,7 +1,6 @@
 """The cost of a step: with the defaults, like for like, and compiled."""
 
 import contextlib
-import inspect
 import io
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -15,7 +14,6 @@ from benchmarks.figures import Section, Spread, Target, interleaved, paired, tab
 from benchmarks.setting import Setting
 from benchmarks.stopwatch import Cost, timed
 from benchmarks.workloads import CNN, MLP_64, MLP_256, MLP_512, TRANSFORMER, Workload
-from nbtrain import Trainer
 
 EPOCHS, PLAIN, OURS = 2, "plain loop", "nbtrain"
 HEADER = ("Workload", "Loop", "µs a step", "Against the plain loop", "Fixed cost, ms")
@@ -83,7 +81,6 @@ def _plain_compiled(model: nn.Module, *rest: Any) -> None:
 def compiled(setting: Setting) -> Section:
     """`compile=True`, beside the usual loop with and without `torch.compile`"""
     entrants: dict[str, loops.Loop] = {PLAIN: loops.plain, f"{PLAIN}, compiled": _plain_compiled, OURS: loops.default}
-    if "compile" in inspect.signature(Trainer).parameters:
-        entrants[f"{OURS}, compile=True"] = partial(loops.default, compile=True)
+    entrants[f"{OURS}, compile=True"] = partial(loops.default, compile=True)
     costs = race(setting, MLP_512, MLP_512.loader(), entrants, 5)
     return Section("Compiled", table(HEADER, rows(MLP_512.name, costs)))

@@ -30,6 +30,7 @@ website:
           - feed/index.ipynb
           - batches.ipynb
           - steps.ipynb
+          - compiling.ipynb
           - metrics.ipynb
           - schedules.ipynb
           - conditions.ipynb
@@ -104,6 +105,7 @@ website:
               - loop.ipynb
               - stride.ipynb
               - update.ipynb
+              - shortcuts.ipynb
               - guard.ipynb
               - blame.ipynb
               - replay.ipynb

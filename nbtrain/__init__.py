@@ -10,33 +10,41 @@ __all__ = ['Batches', 'Best', 'Callback', 'CheckpointError', 'Checkpoints', 'Con
            'load_run', 'one_cycle']
 
 # %% ../nbs/package.ipynb #2dddd279
+import gc
 from typing import TYPE_CHECKING, Any
 
-from .batches import Batches
-from .callback import Callback, DebugCallback
-from .callbacks import EarlyStopping, Hook
-from .checkpoint import Best, Checkpoints, Last, load_checkpoint
-from .checks import check_inf, check_nan, check_tensor
-from .comparison import compare
-from .conditions import Every, Highest, Lowest
-from nbtrain.errors import (
-    CheckpointError,
-    ConfigError,
-    DatasetError,
-    EventError,
-    NonFiniteError,
-    PreflightError,
-    StepError,
-    TrainingError,
-    WorkerError,
-)
-from .metrics import accuracy
-from .preflight import Preflight
-from .run import Run, load_run
-from .schedules import cosine, one_cycle
-from .state import State
-from .trainer import Trainer
-from .update import Phase
+# These imports would set off a full collection of torch's objects, which takes longer than they do.
+_collects = gc.isenabled()
+gc.disable()
+try:
+    from nbtrain.batches import Batches
+    from nbtrain.callback import Callback, DebugCallback
+    from nbtrain.callbacks import EarlyStopping, Hook
+    from nbtrain.checkpoint import Best, Checkpoints, Last, load_checkpoint
+    from nbtrain.checks import check_inf, check_nan, check_tensor
+    from nbtrain.comparison import compare
+    from nbtrain.conditions import Every, Highest, Lowest
+    from nbtrain.errors import (
+        CheckpointError,
+        ConfigError,
+        DatasetError,
+        EventError,
+        NonFiniteError,
+        PreflightError,
+        StepError,
+        TrainingError,
+        WorkerError,
+    )
+    from nbtrain.metrics import accuracy
+    from nbtrain.preflight import Preflight
+    from nbtrain.run import Run, load_run
+    from nbtrain.schedules import cosine, one_cycle
+    from nbtrain.state import State
+    from nbtrain.trainer import Trainer
+    from nbtrain.update import Phase
+finally:
+    if _collects:
+        gc.enable()
 
 if TYPE_CHECKING:
     from nbtrain.script import Option, args  # noqa: F401

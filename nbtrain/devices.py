@@ -39,12 +39,13 @@ def pick_device(device: str | int | torch.device = "auto") -> torch.device:
 # %% ../nbs/devices.ipynb #67eddf7a
 def read(values: Sequence[Any]) -> list[float]:
     "`values`, which are numbers or scalar tensors, as floats."
-    away = [value for value in values if isinstance(value, torch.Tensor) and not value.is_cpu]
-    if not away:
-        return [float(value.item() if isinstance(value, torch.Tensor) else value) for value in values]
-    wide = torch.float32 if away[0].is_mps else torch.float64
-    fetched = dict(zip(map(id, away), torch.stack([value.to(away[0].device, wide) for value in away]).tolist()))
-    return [fetched[id(value)] if id(value) in fetched else float(value) for value in values]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if len({(each.dtype, each.device) for each in tensors}) > 1:
+        device = next((each.device for each in tensors if not each.is_cpu), tensors[0].device)
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        tensors = [each.to(device, wide, non_blocking=device.type == "cuda") for each in tensors]
+    fetched = iter(torch.stack(tensors).tolist() if tensors else ())
+    return [float(next(fetched) if isinstance(value, torch.Tensor) else value) for value in values]
 
 # %% ../nbs/devices.ipynb #352ca37d
 def peak_memory_mb(device: torch.device) -> float:

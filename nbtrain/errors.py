@@ -239,6 +239,8 @@ def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> Tra
     message = f"{stage} failed: {headline(cause)}"
     if samples:
         message += f"\nThe batch held samples {listed(samples)} (see error.samples)."
+    if type(cause).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        message += "\nThat is torch.compile's error. To see whether the model itself works, use compile=False."
     if isinstance(cause, torch.OutOfMemoryError) or any(words in str(cause) for words in _NO_MEMORY):
         message += '\nUse a smaller batch with a larger accumulate=, or precision="bf16".'
         error: StepError = StepOutOfMemoryError(message, samples)

@@ -20,7 +20,7 @@ from .optimizers import names_of
 from .shards import local
 
 # %% auto #0
-__all__ = ['GradientCheck', 'Buffers', 'nonfinite_counts', 'check_learned']
+__all__ = ['Learned', 'GradientCheck', 'Buffers', 'learned_by', 'nonfinite_counts', 'check_learned']
 
 # %% ../nbs/guard.ipynb #1a4f66bd
 _CHECK_MANY: Any = getattr(torch, "_amp_foreach_non_finite_check_and_unscale_", None)
@@ -30,14 +30,14 @@ class GradientCheck:
     "Tells whether any gradient is not finite, without making the host wait."
 
     def __init__(self, device: torch.device) -> None:
-        self.one = torch.ones((), dtype=torch.float32, device=device)
-        self.is_quick = _CHECK_MANY is not None and device.type in ("cpu", "cuda")
+        self.zero, self.one = (torch.full((), value, dtype=torch.float32, device=device) for value in (0, 1))
+        self.device = self.one.device
+        self.usual = torch.float32 if _CHECK_MANY is not None and device.type in ("cpu", "cuda") else None
 
     def __call__(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-        found, quick, device = torch.zeros_like(self.one), [], self.one.device
+        found, quick, device = self.zero.clone(), [], self.device
         for gradient in gradients:
-            is_usual = gradient.dtype == torch.float32 and not gradient.is_sparse and gradient.device == device
-            if is_usual and self.is_quick:
+            if gradient.dtype is self.usual and not gradient.is_sparse and gradient.device == device:
                 quick.append(gradient)
             else:
                 values = gradient.coalesce().values() if gradient.is_sparse else gradient
@@ -84,6 +84,14 @@ class Buffers:
             torch._foreach_copy_(originals, copies)
 
 # %% ../nbs/guard.ipynb #b9f63ff8
+Learned = list[tuple[str, str, torch.Tensor]]  # each tensor, after its name and its kind
+
+
+def learned_by(model: nn.Module, optimizers: Mapping[str, Any]) -> Learned:
+    "The weights, buffers and optimizer state, not copied."
+    return list(_learned(model, optimizers))
+
+
 def _learned(model: nn.Module, optimizers: Mapping[str, Any]) -> Iterator[tuple[str, str, torch.Tensor]]:
     names = names_of(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -96,11 +104,11 @@ def _learned(model: nn.Module, optimizers: Mapping[str, Any]) -> Iterator[tuple[
                     yield names.get(parameter, "a parameter"), f"optimizer state ({key})", local(tensor)
 
 
-def nonfinite_counts(model: nn.Module, optimizers: Mapping[str, Any]) -> dict[tuple[str, str], int]:
+def nonfinite_counts(learned: Learned) -> dict[tuple[str, str], int]:
     "How many values are not finite, by name and kind, wherever there are any."
     floats = {
         (name, kind): (tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
-        for name, kind, tensor in _learned(model, optimizers)
+        for name, kind, tensor in learned
         if not is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
     }
     counts = {}
@@ -112,14 +120,14 @@ def nonfinite_counts(model: nn.Module, optimizers: Mapping[str, Any]) -> dict[tu
     return {key: count for key, count in counts.items() if count}
 
 
-def check_learned(model: nn.Module, optimizers: Mapping[str, Any], exempt: Mapping[tuple[str, str], int]) -> None:
+def check_learned(learned: Learned, exempt: Mapping[tuple[str, str], int]) -> None:
     "Raise if more values are not finite than `exempt`, an earlier `nonfinite_counts`, allows."
-    for (name, kind), count in nonfinite_counts(model, optimizers).items():
+    for (name, kind), count in nonfinite_counts(learned).items():
         if count > exempt.get((name, kind), 0):
             what, repair = f"An update overflowed the {kind} of {name}", "lower the rate or set clip="
             if kind == "buffer":
                 what, repair = f"A forward pass overflowed the buffer {name}", "look for huge inputs, or lower the rate"
-            tensor = next(each for *key, each in _learned(model, optimizers) if key == [name, kind])
+            tensor = next(each for *key, each in learned if key == [name, kind])
             raise NonFiniteError(
                 f"{what}, though the loss and gradients were finite.\n    {summarize(tensor)}\n"
                 "No checkpoint takes this state. Go back to an earlier one, if there is any, with "

@@ -21,7 +21,7 @@ from .feed import make_feed
 from .feed.base import Feed
 from .feed.identity import differences, fingerprint
 from .feed.shared import moved
-from .guard import check_learned, nonfinite_counts
+from .guard import check_learned, learned_by, nonfinite_counts
 from .modes import looking
 from .optimizers import check_optimizer_state, load_optimizer_state, optimizer_state
 from .schedules import put_back, settings_of
@@ -142,14 +142,14 @@ class Learner:
     def start_guarding(self) -> None:
         "Exempt what is not finite now, the first time that this is called."
         if self.exempt is None:
-            self.exempt = nonfinite_counts(self.model, {})
+            self.exempt = nonfinite_counts(learned_by(self.model, {}))
 
     def check(self) -> None:
         "Raise if an update has overflowed. If the model is sharded, all ranks must ask."
         own = None
         try:
             if self.exempt is not None:
-                check_learned(self.model, self.optimizers, self.exempt)
+                check_learned(learned_by(self.model, self.optimizers), self.exempt)
         except NonFiniteError as error:
             own = error
         for found in filter(

@@ -160,8 +160,10 @@ class OwnLoss:
         rules = _rules(call, batch, model)
         return None if rules[1:] else rules[0] if rules else True  # several fit a batch in which no label counts
 
-    def __call__(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Any, Any, Any, Criterion | None]:
-        "The model's output; the logits and targets, aligned; and the criterion, if it is known."
+    def __call__(
+        self, model: nn.Module, batch: Mapping[str, Any], compiled: Any = None
+    ) -> tuple[Any, Any, Any, Criterion | None]:
+        "The output of `model`, or of its `compiled` form; the logits and targets, aligned; and any criterion."
         kind = _kind(batch)
         rule = self.rules[kind] if kind in self.rules else self._learn(model, batch)
         if rule is None or rule is True:
@@ -169,7 +171,7 @@ class OwnLoss:
                 output = model(**batch)
             call = watch.main(self.field(output, "loss", output))
         else:
-            output, call = model(**batch), None
+            output, call = (model if compiled is None else compiled)(**batch), None
         if rule is not None:
             self.rules[kind] = rule
         logits = None if isinstance(output, torch.Tensor) else self.field(output, "logits", output)

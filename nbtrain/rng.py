@@ -49,6 +49,7 @@ def _accelerator_states() -> dict[str, Any]:
 
 
 _HAS_MPS = torch.backends.mps.is_available()
+_HAS_ACCELERATOR = _HAS_MPS or torch.backends.cuda.is_built()
 
 
 def capture(generators: Sequence[Any] = (), accelerators: bool = True) -> dict[str, Any]:
@@ -170,7 +171,9 @@ class Tracker:
     def capture(self) -> dict[str, Any]:
         "The same as `capture(generators)`."
         python, numpy = (self._python_bytes.raw, self._python.gauss_next), self._numpy_bytes.raw
-        states = {**self._last, "torch": torch.get_rng_state(), **_accelerator_states()}
+        states = {**self._last, "torch": torch.default_generator.get_state()}
+        if _HAS_ACCELERATOR:
+            states |= _accelerator_states()
         if python != self._seen[0]:
             states["python"] = random.getstate()
         # NumPy makes normal numbers in pairs, and hands out the second without moving.

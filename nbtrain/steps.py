@@ -8,13 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from .callback import Dispatcher
+from .compiling import Compiled
 from .errors import ConfigError
 from .feed.base import STAND_IN
 from .own_loss import Criterion, OwnLoss
@@ -33,9 +34,12 @@ def field(output: Any, name: str, default: Any = None) -> Any:
     return default if found is None else found
 
 
+_ROWS = (list, tuple)
+
+
 def is_row(batch: Any) -> bool:
     "Whether `batch` is a plain tuple or list of parts."
-    return isinstance(batch, list | tuple) and not hasattr(batch, "to")
+    return type(batch) in _ROWS or (isinstance(batch, _ROWS) and not hasattr(batch, "to"))
 
 
 def target_of(batch: Any) -> Any:
@@ -81,8 +85,15 @@ def _is_classes(targets: Any) -> bool:
 
 def _count(targets: torch.Tensor, ignore_index: int) -> int:
     if targets.is_cpu:
+        if targets.ndim == 1 and (size := targets.numel()) <= 256:  # NumPy takes longer to start than this takes
+            return size - targets.numpy().tolist().count(ignore_index)
         return int(np.count_nonzero(targets.numpy() != ignore_index))
     return int((targets != ignore_index).sum())
+
+
+@lru_cache(4)
+def _copy_on(weights: torch.Tensor, version: int, device: torch.device) -> torch.Tensor:
+    return weights.detach().to(device)  # once, rather than a wait for the device in each step
 
 
 def weigh(loss: Any, targets: Any, size: int) -> tuple[float, float]:
@@ -91,17 +102,21 @@ def weigh(loss: Any, targets: Any, size: int) -> tuple[float, float]:
         return size, size
     ignore_index = _option(loss, "ignore_index", -100)
     count = _count(targets, ignore_index)
-    by_class = _option(loss, "weight", None)
     of_classes = isinstance(loss, partial) or hasattr(loss, "ignore_index")  # other losses mean something else by it
-    if not (of_classes and isinstance(by_class, torch.Tensor)):
+    if not (of_classes and isinstance(by_class := _option(loss, "weight", None), torch.Tensor)):
         return count, count
-    return float(by_class.detach().to(targets.device)[targets[targets != ignore_index]].sum()), count
+    return float(_copy_on(by_class, by_class._version, targets.device)[targets[targets != ignore_index]].sum()), count
 
 # %% ../nbs/steps.ipynb #0985fc83
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+_AS_IT_IS = nullcontext()
+
+
 def _losses(returned: Any) -> dict[str, Any]:
+    if isinstance(returned, torch.Tensor):  # much quicker than asking an abstract class
+        return {"loss": returned}
     losses = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
     if "loss" not in losses:
         raise ConfigError(f'A loss or step that returns a dict must have a "loss" in it; this is {outline(losses)}.')
@@ -109,8 +124,9 @@ def _losses(returned: Any) -> dict[str, Any]:
 
 
 def _scalars(losses: Mapping[str, Any]) -> dict[str, Any]:
-    scalars = {name: scalar(value) for name, value in losses.items()}
-    for name, value in scalars.items():
+    scalars = {}
+    for name, given in losses.items():
+        value = scalars[name] = scalar(given)
         if value is None:
             raise ConfigError(
                 f"The {name!r} that a loss or step returns must be a scalar, but it is {outline(losses[name])}. "
@@ -130,15 +146,20 @@ class Stepper:
         device: torch.device | None = None,
         precision: str = "fp32",
         engine: Engine | None = None,
+        compile: Mapping[str, Any] | None = None,  # options for `torch.compile`
     ) -> None:
         self.model, self.loss, self.step, self.engine = model, loss, step, engine or Engine()
         self.device, self.dtype = device or torch.device("cpu"), PRECISIONS[precision]
+        self.compile = compile
+        self._call: Any = step or model
+        if compile is not None:
+            self._call = Compiled(self._call, model, compile)
         self._own_loss = OwnLoss(field)
         self._criterion: Criterion | None = None  # of the model's own loss, in the latest batch
 
     def autocast(self) -> AbstractContextManager[Any]:
         "The precision of the forward pass."
-        return torch.autocast(self.device.type, self.dtype) if self.dtype else nullcontext()
+        return torch.autocast(self.device.type, self.dtype) if self.dtype else _AS_IT_IS
 
     def compute(self, batch: Any, on_outputs: Callable[[Any, Any], Any] | None = None) -> tuple[Any, Any, Any]:
         "The losses, outputs and targets of a `batch` that is on the device."
@@ -148,10 +169,10 @@ class Stepper:
         if self.step is None and self.loss is not None:
             if not (len(batch) > 1 if is_row(batch) else isinstance(batch, Mapping) and "labels" in batch):
                 raise _no_rule(batch, 'a loss needs a tuple (*inputs, target) or a mapping with "labels"')
-            outputs, targets = call_model(self.model, batch), target_of(batch)
+            outputs, targets = call_model(self._call, batch), target_of(batch)
             outputs = on_outputs(outputs, targets) if on_outputs else outputs
             return _losses(self.loss(outputs, targets)), outputs, targets
-        losses = _losses(self.step(self.model, batch)) if self.step else self._ask_model(batch)
+        losses = _losses(self._call(self.model, batch)) if self.step else self._ask_model(batch)
         outputs, targets = losses.pop("outputs", None), losses.pop("targets", None)
         if on_outputs:
             outputs = on_outputs(outputs, targets)
@@ -160,7 +181,7 @@ class Stepper:
     def _ask_model(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise _no_rule(batch, "the trainer has no loss=, and only a mapping can go to a model that has its own")
-        output, logits, targets, self._criterion = self._own_loss(self.model, batch)
+        output, logits, targets, self._criterion = self._own_loss(self.model, batch, self._call)
         if isinstance(output, torch.Tensor):
             return {"loss": output, "targets": targets}
         if (loss := field(output, "loss")) is None:
@@ -185,7 +206,8 @@ class Stepper:
 
         def on_outputs(outputs: Any, targets: Any) -> Any:
             state.outputs, state.targets = outputs, targets
-            return outputs if outputs is None else hooks.fire("after_outputs", state, outputs)
+            is_heard = outputs is not None and hooks.listeners["after_outputs"]
+            return hooks.fire("after_outputs", state, outputs) if is_heard else outputs
 
         with self.autocast():
             losses, outputs, targets = self.compute(state.batch, on_outputs)
@@ -196,7 +218,7 @@ class Stepper:
         losses = _scalars(losses)
         weight = losses.pop("weight", weight)
         given = None if self.step else target_of(state.batch)
-        size = (len(given) if isinstance(given, torch.Tensor) and given.ndim else 0) or batch_size(
+        size = (given.size(0) if isinstance(given, torch.Tensor) and given.ndim else 0) or batch_size(
             state.batch, len(state.samples)
         )
         loss = None if self.step else self._criterion or self.loss

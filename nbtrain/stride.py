@@ -51,16 +51,17 @@ class Stride:
         self.had_gradients: dict[str, bool] = {}  # likewise, for each phase that has run
         self._mark: tuple[Any, Any] | None = None  # the way back, until an update begins
         self._stage = ""
+        self._fresh: dict[str, Any] | None = None  # the mark's random streams, while nothing has drawn from them
         self._has_begun = False  # whether this phase's step has had a backward pass, on any rank
 
     def take(self) -> None:
         "Take one step, unless the epoch turns out to have no batch left."
-        state = self.state
-        self._mark, self._stage = (self.streams.capture(), self.feed.state_dict()), "The step"
-        state.settled, step = False, state.step
+        state, feed = self.state, self.feed
+        streams, step = self.streams.capture(), state.step
+        self._mark, self._stage, state.settled = (streams, feed.state_dict()), "The step", False
         try:
-            group = self.feed.take(self.accumulate)
-            state.epoch_done = self.feed.done
+            group = feed.take(self.accumulate)
+            state.epoch_done, self._fresh = feed.done, streams if feed.draws_nothing else None
             due = [phase for phase in self.phases if (step + 1) % phase[0].every == 0] if group else []
             for updater, schedule in due:
                 self._train(updater, schedule, group, is_last=updater is due[-1][0])
@@ -88,7 +89,8 @@ class Stride:
             self._stage = "The forward pass"
             edited = stepper.prepare(state, hooks, loaded)
             if self.guards:
-                attempts.append(Attempt(state.batch if edited else loaded, state.samples, self.streams.capture()))
+                streams, self._fresh = self.streams.capture() if edited or not self._fresh else self._fresh, None
+                attempts.append(Attempt(state.batch if edited else loaded, state.samples, streams))
             result = stepper.run(state, hooks, None if edited else loaded)
             self._backward(updater, result, number, len(group))
             self.tally.add(result, updater.prefix)
@@ -99,10 +101,10 @@ class Stride:
                 drop_batch(state)
 
         self._stage, gradients = "The update", updater.gradients()
-        checks = [updater.check(gradients)] if self.guards or updater.scaler else []
-        loss, (*bad, size) = self.tally.fetch(f"{updater.prefix}loss", [*checks, size])
-        if any(bad) or (self.guards and not math.isfinite(loss)):
-            updates = self._drop(updater, attempts, loss, any(bad))
+        verdict = updater.check(gradients) if self.guards or updater.scaler else 0
+        loss, (overflowed, size) = self.tally.fetch(updater.loss_key, (verdict, size))
+        if overflowed or (self.guards and not math.isfinite(loss)):
+            updates = self._drop(updater, attempts, loss, bool(overflowed))
         else:
             updates = self._accept(updater, gradients)
         scale = math.prod(state.lr_scale.values())
@@ -110,11 +112,11 @@ class Stride:
         if updates:
             updater.apply(scale)
         state.step, state.samples_seen = state.step + is_last, state.samples_seen + int(size)
-        self._finish(updater, schedule, {"loss": loss, "lr": rate}, updates, is_last)
+        self._finish(updater, schedule, (loss, rate), updates, is_last)
 
     def _backward(self, updater: Updater, result: Result, number: int, batches: int) -> None:
         self._stage, state, world = "The backward pass", self.state, self.state.world
-        weight = sum(world.gather("a backward pass", result.weight)) / world.size
+        weight = result.weight if world.size == 1 else sum(world.gather("a backward pass", result.weight)) / world.size
         if weight:
             self.had_weight = self._has_begun = True
             is_asked = self.hooks.listeners["on_backward_begin"]
@@ -136,15 +138,14 @@ class Stride:
         return not is_dropped
 
     def _finish(
-        self, updater: Updater, schedule: Schedule, values: Mapping[str, float], updated: bool, is_last: bool
+        self, updater: Updater, schedule: Schedule, values: Sequence[float], updated: bool, is_last: bool
     ) -> None:
         state = self.state
-        for name, value in values.items():
-            key = f"step/{updater.prefix}{name}"
+        for key, value in zip(updater.step_keys, values):
             state.logs[key] = value
             state.history.add(key, state.step + (not is_last), value)
         try:
-            if updated:
+            if updated and self.hooks.listeners["after_step"]:
                 self.hooks.fire("after_step", state)
         finally:
             for each, _ in self.phases:  # one phase's loss may have reached another's parameters

@@ -124,7 +124,7 @@ class Tally:
     @property
     def has_news(self) -> bool:
         "Whether a loss is waiting to be committed."
-        return any(key.rpartition("/")[2] == "loss" for key, _ in self._keys)
+        return ("loss", True) in self._keys or any(key.rpartition("/")[2] == "loss" for key, _ in self._keys)
 
     def _put(self, key: str, value: Any, weight: Any, is_mean: bool) -> None:
         self._keys.append((key, is_mean))
@@ -167,6 +167,8 @@ class Tally:
         self._numbers, others = numbers[: len(self._numbers)], numbers[len(self._numbers) :]
         if self.world.size > 1:
             others, numbers = self._pool(others), self._numbers
+        if len(self._keys) == 1 and self._keys[0][0] == key:
+            return numbers[0], others
         pairs = [numbers[2 * index : 2 * index + 2] for index, entry in enumerate(self._keys) if entry[0] == key]
         if len(pairs) == 1:
             return pairs[0][0], others

@@ -5,12 +5,12 @@
 # %% ../nbs/trainer.ipynb #81df734f
 from __future__ import annotations
 
-import copy
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from .budget import Budget
 from .callback import Dispatcher, flatten
 from .checkpoint.retention import Best
 from .checkpoint.store import load_checkpoint
+from .compiling import compile_options
 from .conditions import Condition
 from .display import make_display
 from .errors import ConfigError, choose, positive, warn
@@ -73,12 +74,13 @@ def _checked(phases: Any) -> list[Phase]:
     return list(phases.values())
 
 
-def _phase_updaters(phases: Mapping[str, Phase], stepper: Stepper, lr: Any, clip: float | None) -> list[Updater]:
+def _phase_updaters(
+    phases: Mapping[str, Phase], stepper_for: Callable[..., Stepper], lr: Any, clip: float | None
+) -> list[Updater]:
     updaters = []
     for name, phase in phases.items():
-        own = copy.copy(stepper)
-        own.step = phase.step
-        optimizer = _prepared(build_optimizer(stepper.model, phase.optimizer), stepper.model, lr, stepper.device)
+        own = stepper_for(phase.step)
+        optimizer = _prepared(build_optimizer(own.model, phase.optimizer), own.model, lr, own.device)
         updaters.append(Updater(own, optimizer, phase.clip or clip, name))
         updaters[-1].every, updaters[-1].schedule = phase.every, phase.schedule
     return updaters
@@ -125,6 +127,7 @@ class Trainer:
         precision: str = "fp32",  # or "bf16", or "fp16" with loss scaling
         accumulate: int = 1,  # batches in a step
         clip: float | None = None,  # the largest gradient norm
+        compile: bool | Mapping[str, Any] = False,  # whether to train through `torch.compile`, or its options
         parallel: str | bool = "auto",  # with several processes: "ddp" (as "auto" is), "fsdp", or False to train alone
         seed: int | None = None,  # takes effect at the first fit, so it does not cover the model's initialisation
         dir: str | os.PathLike[str] | None = None,  # for checkpoints and records; without it, nothing is written
@@ -136,7 +139,7 @@ class Trainer:
         progress: str | bool = "auto",  # or "widget", "html", "bar", "text", or False for no display
     ) -> None:
         _check_parts(model, loss, step, seed)
-        metrics, world = named_metrics(metrics), join(parallel)
+        metrics, options, world = named_metrics(metrics), compile_options(compile), join(parallel)
         chosen = device_for(device, world)
         monitor = replace(monitor, n=1) if isinstance(monitor, Best) else Best(monitor)
         self._setup = Setup(
@@ -163,15 +166,15 @@ class Trainer:
         modules = list(dict.fromkeys(each for each in parts if isinstance(each, nn.Module)))
         made = [each for each in parts if isinstance(each, torch.optim.Optimizer)]
         engine = make_engine(parallel, world, modules, made, chosen)
-        stepper = Stepper(model, loss, step, chosen, precision, engine)
+        stepper_for = partial(Stepper, model, loss, device=chosen, precision=precision, engine=engine, compile=options)
         if phases is None:
             own_rate = {"lr": lr} if isinstance(optimizer, type | None) and isinstance(lr, float) else {}
             built = build_optimizer(model, optimizer, {**(optimizer_args or {}), **own_rate})
-            updaters = [Updater(stepper, _prepared(built, model, lr, chosen), clip)]
+            updaters = [Updater(stepper_for(step), _prepared(built, model, lr, chosen), clip)]
         elif any(each is not None for each in (loss, step, optimizer, optimizer_args)):
             raise ConfigError("With phases=, each Phase has the step and the optimizer. Drop the trainer's own.")
         else:
-            updaters = _phase_updaters(phases, stepper, lr, clip)
+            updaters = _phase_updaters(phases, stepper_for, lr, clip)
         self._asked = {
             *(optimizer_args or ()),
             *["lr"] * (lr is not None or isinstance(optimizer, torch.optim.Optimizer)),

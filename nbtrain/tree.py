@@ -76,6 +76,12 @@ def leaves(node: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any
 # %% ../nbs/tree.ipynb #dd24a1fb
 def to_device(batch: Any, device: torch.device) -> Any:
     "`batch` with everything that has a `.to` moved to `device`; all else is untouched."
+    if type(batch) in (list, tuple):  # the usual batch: plain tensors that are there already
+        for part in batch:
+            if type(part) is not torch.Tensor or part.device != device:
+                break
+        else:
+            return type(batch)(batch)
     non_blocking = device.type == "cuda"  # towards the CPU, it would hand over data that has not arrived
 
     def move(leaf: Any) -> Any:

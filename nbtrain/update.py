@@ -17,6 +17,7 @@ from .guard import GradientCheck
 from .optimizers import parameters_of
 from .schedules import settings_of
 from .shards import local
+from .shortcuts import clear_gradients, take_step
 from .steps import Stepper
 from .tally import Result
 
@@ -50,6 +51,7 @@ class Updater:
     ) -> None:
         self.stepper, self.optimizer, self.clip, self.phase = stepper, optimizer, clip, phase
         self.prefix = f"{phase}/" if phase else ""  # of this phase's keys
+        self.loss_key, self.step_keys = f"{self.prefix}loss", (f"step/{self.prefix}loss", f"step/{self.prefix}lr")
         self.every, self.schedule = 1, None
         self.scaler = torch.amp.GradScaler(stepper.device.type) if stepper.dtype == torch.float16 else None
         self.check = GradientCheck(stepper.device)
@@ -70,12 +72,14 @@ class Updater:
             self._guess = self._guess or weight * batches
             self._weight = self._guess if result.summed else self._weight + weight
             loss = loss * (engine.world.size if result.summed else result.weight / self._guess)
-        is_scaled = self.scaler and isinstance(loss, torch.Tensor)
-        engine.backward(self.scaler.scale(loss) if is_scaled else loss, self.optimizer, is_last, bool(result.weight))  # type: ignore[union-attr]
+        if self.scaler and isinstance(loss, torch.Tensor):
+            loss = self.scaler.scale(loss)
+        engine.backward(loss, self.optimizer, is_last, result.weight > 0)
 
     def gradients(self) -> list[torch.Tensor]:
         "Finish the gradients, once the last batch is in. Gives this rank's part of them."
-        gradients = [gradient for p in parameters_of(self.optimizer) if (gradient := p.grad) is not None]
+        groups = self.optimizer.param_groups
+        gradients = [gradient for group in groups for p in group["params"] if (gradient := p.grad) is not None]
         if self.stepper.engine.mesh is not None:
             gradients = [local(gradient).detach() for gradient in gradients]
         if gradients and self.scaler:
@@ -84,7 +88,7 @@ class Updater:
         if gradients and self._weight != self._guess:
             torch._foreach_mul_(gradients, self._guess / self._weight)
         if not self.optimizer.state and any(gradient.is_sparse for gradient in gradients):
-            for group in self.optimizer.param_groups:
+            for group in groups:
                 group.update({"fused": None} if group.get("fused") else {})
         return gradients
 
@@ -93,13 +97,12 @@ class Updater:
         if self.clip is not None:
             self._clip(self.clip)
         if scale == 1:
-            self.optimizer.step()
-            return
+            return take_step(self.optimizer)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         try:
             for group in self.optimizer.param_groups:
                 group["lr"] = group["lr"] * scale
-            self.optimizer.step()
+            take_step(self.optimizer)
         finally:
             for group, rate in zip(self.optimizer.param_groups, rates):
                 group["lr"] = rate
@@ -121,10 +124,10 @@ class Updater:
 
     def clear(self) -> None:
         "Drop the gradients."
-        self.optimizer.zero_grad()
+        clear_gradients(self.optimizer)
         self._guess = self._weight = 0.0
 
     @property
     def rate(self) -> float:
         "The highest rate among the groups."
-        return max(float(group.get("lr") or 0.0) for group in self.optimizer.param_groups)
+        return max([float(group.get("lr") or 0.0) for group in self.optimizer.param_groups])

@@ -16,7 +16,7 @@ from torch.optim import swa_utils
 
 from .. import rng
 from ..feed import make_feed
-from ..guard import Buffers, nonfinite_counts
+from ..guard import Buffers, learned_by, nonfinite_counts
 from ..modes import buffers_kept
 from ..state import State
 from ..validation import drop_batch
@@ -38,7 +38,7 @@ class _StandIn(nn.Module):
             stepper.prepare(self.state, self.state.loop.hooks, loaded)
             with stepper.autocast(), torch.set_grad_enabled(stepper.step is not None):  # a step may need gradients
                 stepper.compute(self.state.batch)
-        if nonfinite_counts(self.norms, {}):  # a batch that the guard would drop
+        if nonfinite_counts(learned_by(self.norms, {})):  # a batch that the guard would drop
             self.before.put_back()
 
 

@@ -19,6 +19,7 @@ from .shelf import Shelf
 from .store import Checkpoint, opened
 from ..conditions import Condition, Every
 from ..errors import CheckpointError, ConfigError, NonFiniteError, is_poisoned
+from ..guard import learned_by
 from ..metric_state import metric_state
 from ..parallel.parts import made_whole
 from ..shards import like, local
@@ -111,10 +112,14 @@ class Checkpoints(Callback):
             each is entry for policy in self.policies if isinstance(policy, Best) for each in policy.wants(entries)
         )
 
-    def _save(self, state: State, entry: Entry) -> None:
-        state.learner.check()
+    def _save(self, state: State, entry: Entry, is_final: bool = False) -> None:
+        learner, audit = state.learner, {}
+        if is_final or learner.exempt is None or learner.engine.mesh is not None or not isinstance(self.shelf, Shelf):
+            learner.check()
+        else:  # the writer checks its copy, which spares training a third of the pause
+            audit = {"audit": (learned_by(learner.model, learner.optimizers), learner.exempt)}
         self._wait(state)
-        self.shelf.put(entry, {**self._contents(state), "scores": entry.scores}, self.policies)
+        self.shelf.put(entry, {**self._contents(state), "scores": entry.scores, **audit}, self.policies)
 
     def _contents(self, state: State) -> dict[str, Any]:
         return state.loop.state_dict()
@@ -136,7 +141,7 @@ class Checkpoints(Callback):
             entry = Entry(last.name, state.step, state.epoch, last.scores)
         else:
             entry = self._entry(state, {}, "-2")
-        self._save(state, state.world.gather("naming the last save", entry)[0])
+        self._save(state, state.world.gather("naming the last save", entry)[0], is_final=True)
         self._wait(state)
         self.has_final = True
 

@@ -17,6 +17,7 @@ from .sharded import save_shards, sweep_shards
 from .store import Checkpoint, committing, failure, patiently, seal_of, write
 from ..copies import Copier
 from ..errors import CheckpointError, headline, warn
+from ..guard import check_learned
 
 # %% auto #0
 __all__ = ['Ledger', 'Shelf', 'copied']
@@ -75,6 +76,8 @@ class Shelf:
 
     def _write(self, entry: Entry, state: dict[str, Any], policies: Iterable[Any]) -> list[Entry]:
         path = self.folder / entry.name
+        if "audit" in state:
+            check_learned(*state.pop("audit"))
         try:
             state = save_shards(path, state, self.channel) if self.channel else state
         except Exception as error:

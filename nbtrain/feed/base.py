@@ -71,6 +71,7 @@ class Feed:
     kind = ""  # feeds of one kind can take each other's place
     caveat: str | None = None  # why resuming may not be exact
     is_cheap_to_reopen = is_one_shot = False
+    draws_nothing = False  # whether `take` is sure to leave the random streams alone
     may_be_empty = False  # as one rank's part of the data may
     _saved: tuple[str, ...] = ("active", "done", "consumed", "opening", "remembered")
 
@@ -190,7 +191,7 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         "The place. It is quick to take, and nothing in it is changed afterwards."
         state = {name: getattr(self, name) for name in self._saved}
-        state["epoch"], state["owned"] = self.epoch, [rng.state_of(generator) for generator in self.generators]
+        state["epoch"], state["owned"] = self.epoch, list(map(rng.state_of, self.generators))
         return state
 
     def saved_state(self) -> dict[str, Any]:
@@ -209,7 +210,7 @@ class Feed:
 class ListFeed(Feed):
     "A list or tuple of batches."
 
-    kind = "list"
+    kind, draws_nothing = "list", True
 
     def _open(self, again: bool) -> Iterator[Item]:
         return ((batch, ()) for batch in self.data[self.consumed :])

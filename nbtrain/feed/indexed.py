@@ -19,6 +19,7 @@ from ..errors import DatasetError, headline, warn
 from .base import Feed, Item
 from .dealing import Dealer
 from .workers import FRESH, Errand, Fetcher, as_it_is, failure_in, pack, plain_indices, unpack
+from ..tree import map_leaves
 
 # %% auto #0
 __all__ = ['IndexedFeed', 'LoaderFeed', 'WorkerFeed']
@@ -92,6 +93,10 @@ class IndexedFeed(Feed):
         return may_end and not self.pending and not self._draw(self._source)
 
 # %% ../../nbs/feed/indexed.ipynb #ddd314e1
+def _pinned(leaf: Any) -> Any:
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") and not getattr(leaf, "is_cuda", False) else leaf
+
+
 class LoaderFeed(IndexedFeed):
     "A `DataLoader` over a data set with indices, without workers."
 
@@ -108,7 +113,9 @@ class LoaderFeed(IndexedFeed):
         return lists
 
     def _fetcher(self) -> Callable[[Any], Any]:
-        return Fetcher(self.data)
+        fetch = Fetcher(self.data)
+        is_pinned = self.data.pin_memory and torch.cuda.is_available()
+        return (lambda indices: map_leaves(_pinned, fetch(indices))) if is_pinned else fetch
 
 # %% ../../nbs/feed/indexed.ipynb #8f55a28d
 class _Tasks:

@@ -12,11 +12,11 @@ import pickle
 import signal
 import threading
 import traceback
+from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
@@ -34,8 +34,10 @@ def _index_tensors(dataset: Any, indices: Sequence[int]) -> list[torch.Tensor] |
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
     if type(dataset) is not TensorDataset:
         return None
-    index = torch.from_numpy(np.asarray(indices))
-    return [tensor.index_select(0, index.to(tensor.device)).contiguous() for tensor in dataset.tensors]
+    index = torch.frombuffer(array("q", indices), dtype=torch.int64)  # quicker than through NumPy
+    return [
+        each.index_select(0, index if each.is_cpu else index.to(each.device)).contiguous() for each in dataset.tensors
+    ]
 
 
 def plain_indices(indices: Sequence[Any]) -> list[Any]:
@@ -74,7 +76,7 @@ class Fetcher:
             try:
                 if (batch := _index_tensors(self.dataset, indices)) is not None:
                     return batch
-            except (IndexError, RuntimeError, TypeError):
+            except (IndexError, RuntimeError, TypeError, ValueError):
                 pass  # the long way will manage it, or say which sample is at fault
             self.may_index = False
         samples = self._samples(indices) if self.is_batched else self._sample(indices)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from ..errors import ConfigError
 from ..shards import is_sharded
+from ..shortcuts import go_backward
 from ..world import T, World
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Engine:
 
     def backward(self, loss: Any, optimizer: Optimizer, is_last: bool, counts: bool) -> None:
         "Add the gradients of `loss` if it `counts`. After a step's last batch, they are the mean over the ranks."
-        loss.backward()
+        go_backward(loss)
 
     def finish(self, loss: Any, optimizer: Optimizer) -> None:
         "In place of `backward` for a step's last batch: take the mean of what gradients there are."
