@@ -68,6 +68,10 @@ class History(Mapping[str, Series]):
         series.values.append(value)
         series.steps.append(step)
 
+    def put(self, key: str, series: Series) -> None:
+        "Have `series` under `key`, in place of what is there."
+        self._series[key] = series
+
     def __getitem__(self, key: str) -> Series:
         if key not in self._series:
             raise KeyError(f"The history has no {key!r}. {suggest(key, self)}")

@@ -20,7 +20,7 @@ from .errors import ConfigError, NonFiniteError, listed
 from .feed import make_feed
 from .feed.base import Feed
 from .feed.identity import differences, fingerprint
-from .feed.shared import moved
+from .feed.moving import moved
 from .guard import check_learned, learned_by, nonfinite_counts
 from .modes import looking
 from .optimizers import check_optimizer_state, load_optimizer_state, optimizer_state

@@ -117,7 +117,8 @@ class Loop:
     def _judge(self) -> None:
         self.judged = self.recorded
         for updater, schedule in self.stride.phases:
-            series = self.state.history.get(judged_by(self.state, updater.prefix)[0])
+            self.state.adopt(key := judged_by(self.state, updater.prefix)[0])
+            series = self.state.history.get(key)
             if series and series.steps[-1] == self.recorded:
                 schedule.judge(series[-1])
 
@@ -139,7 +140,9 @@ class Loop:
     def _record(self) -> None:
         state = self.state
         state.learner.check()
-        state.learner.engine.verify()
+        state.learner.engine.verify(
+            [updater.rate * math.prod(state.lr_scale.values()) for updater, _ in self.stride.phases]
+        )
         seconds = state.elapsed
         if self.valid is None:
             return self._log_point({}, seconds)

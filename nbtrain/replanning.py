@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from .copies import clone
 from .errors import warn
-from .feed.shared import moved
+from .feed.moving import moved
 from .loop import Loop
 from .schedules import settings_of
 

@@ -30,13 +30,19 @@ def whole(tensor: Any) -> torch.Tensor:
     return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
 
 
+def _mean_over_ranks(gradient: torch.Tensor) -> torch.Tensor:
+    torch.distributed.all_reduce(share := gradient / torch.distributed.get_world_size())
+    return share
+
+
 def common(value: Any) -> torch.Tensor:
     "`whole`, for a term of the loss that comes from sharded weights: its gradient is the mean of the ranks'."
     if not is_sharded(value):
         return value
-    from torch.distributed.tensor import Partial
-
-    return value.full_tensor(grad_placements=[Partial("avg")] * value.device_mesh.ndim)
+    total = value.full_tensor()
+    if total.requires_grad:
+        total.register_hook(_mean_over_ranks)
+    return total
 
 
 def cut(tensor: torch.Tensor, mesh: Any, placements: Any = None) -> torch.Tensor:

@@ -111,6 +111,12 @@ class State:
         self.logs[name] = number
         self.history.add(name, self.step, number)
 
+    def adopt(self, key: str) -> None:
+        "Take rank 0's values of `key`, which a callback may have logged, before acting on them. All ranks must ask."
+        if self.world_size > 1 and (series := self.world.first(f"the values of {key}", lambda: self.history.get(key))):
+            self.history.put(key, series)
+            self.logs[key] = series[-1]
+
     def note(self, kind: str, message: str) -> None:
         "Record in `events` that something of some `kind` happened, such as a skipped step, with a `message`."
         self.events.append({"step": self.step, "epoch": self.epoch, "kind": kind, "message": message})

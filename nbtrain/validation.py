@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def _full_precision(leaf: Any) -> Any:
 
 def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any], Any] | None = None) -> Any:
     "The outputs for all of `feed`, joined. Call it inside `looking`."
-    stepper, parts, sizes = next(iter(state.learner.updaters.values())).stepper, [], []
+    stepper, rounds = next(iter(state.learner.updaters.values())).stepper, []
     with buffers_kept(state.model):
         for loaded, state.samples in feed.whole():
             try:
@@ -81,9 +82,7 @@ def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any
                     outputs = to_cpu(hooks.fire("after_outputs", state, state.outputs))
                 outputs = map_leaves(_full_precision, outputs) if stepper.dtype else outputs
                 own = None if state.samples is STAND_IN else (outputs, batch_size(state.batch, len(state.samples)))
-                for part, size in filter(None, state.world.gather("the predictions", own)):
-                    parts.append(part)
-                    sizes.append(size)
+                rounds.append(state.world.gather("the predictions", own))
             except TrainingError:
                 raise
             except Exception as error:
@@ -97,6 +96,8 @@ def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any
                 raise failure from error
             finally:
                 drop_batch(state)
-    if isinstance(parts[0], list) and list(map(len, parts)) != sizes and len(set(map(len, parts))) == 1:
+    # Batches that were dealt out are put back in turn; ranks' own data follows rank by rank.
+    parts, sizes = zip(*filter(None, chain(*(zip(*rounds) if getattr(feed, "split", "") == "own" else rounds))))
+    if isinstance(parts[0], list) and tuple(map(len, parts)) != sizes and len(set(map(len, parts))) == 1:
         return list(join([tuple(part) for part in parts]))
     return join(parts)

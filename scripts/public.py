@@ -41,12 +41,12 @@ ATTRIBUTES = {
 }
 # Members without an underscore, because nbtrain's other modules use them, that are private all the same.
 INTERNAL = {
-    "State": "learner loop started directions world",
+    "State": "learner loop started directions world adopt",
     "Batches": "indices take",
     "Checkpoints": "prepare shelf",
     "Last": "wants",
     "Best": "wants directed",
-    "History": "add state_dict load_state_dict",
+    "History": "add put state_dict load_state_dict",
     "PreflightContext": "found sample valid_sample",
     "Trial": "watcher results reached entry",
     "Condition": "children due start watches state_dict load_state_dict",

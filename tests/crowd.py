@@ -11,7 +11,8 @@ from nbtrain import Batches
 from nbtrain.parallel.parts import made_whole
 from nbtrain.testing import toy_data
 
-both = pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+shards = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on the CPU")
+both = pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=shards)])
 
 
 def rank():
@@ -41,6 +42,16 @@ def sgd_trainer(parallel, model=None, *arguments, **options):
 def rows(count=53, seed=0, total=12, shuffle=True):
     """Batches that add up to `total` rows over the ranks."""
     return Batches(*toy_data(count, seed), batch_size=total // size(), shuffle=shuffle)
+
+
+class Shuffling:
+    """A loader of the user's own: it has a length, and draws its order from the global stream."""
+
+    def __len__(self):
+        return 9
+
+    def __iter__(self):
+        return iter(Batches(*toy_data(52), batch_size=6, shuffle=True))
 
 
 def weights(trainer):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from crowd import net, rank, rows, sgd_trainer
+from crowd import net, rank, rows, sgd_trainer, shards
 from forking import free_port
 from support import assert_same, numbers
 
@@ -181,7 +181,7 @@ for name, extra in (("bumpy", [DebugCallback("after_step", die_once)]), ("smooth
 """
 
 
-@pytest.mark.parametrize(("nodes", "parallel"), [(1, "fsdp"), (2, "auto")])
+@pytest.mark.parametrize(("nodes", "parallel"), [pytest.param(1, "fsdp", marks=shards), (2, "auto")])
 def test_torchrun_survives_a_killed_worker(nodes, parallel, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]

@@ -8,12 +8,20 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from crowd import assert_close, both, net, noisy_net, rank, rows, sgd_trainer, size, weights
+from crowd import Shuffling, assert_close, both, net, noisy_net, rank, rows, sgd_trainer, size, weights
 from forking import on_ranks
 from support import assert_same, make_trainer, numbers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset, random_split
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    random_split,
+)
 
 from nbtrain import (
     Batches,
@@ -22,6 +30,8 @@ from nbtrain import (
     DebugCallback,
     EarlyStopping,
     Every,
+    Hook,
+    Lowest,
     Phase,
     Preflight,
     PreflightError,
@@ -177,6 +187,9 @@ CALLBACKS = {
     "Unfreeze": lambda: [library.Unfreeze("2", "0")],
     "warm-up": lambda: [library.LinearWarmup(6), library.ClipValue(0.05)],
     "penalties": lambda: [library.WeightPenalty(l2=0.01), library.ActivationPenalty("2", l2=0.01)],
+    "a penalty of its own": lambda: [
+        library.Penalty(lambda model: 0.01 * sum(p.pow(2).sum() for p in model.parameters()))
+    ],
     "watchers": lambda: [library.LayerStats(2), library.Recompute("2"), library.Rewind(every=2)],
     "vetoes": lambda: [Vetoes()],
 }
@@ -237,11 +250,14 @@ class Stream(IterableDataset):
 
 def valid_sets():
     data = TensorDataset(*toy_data(37, 1))
+    spread = DistributedSampler(data, size(), rank(), shuffle=False, drop_last=True)
     return {
         "Batches": Batches(*data.tensors, batch_size=4),
         "one batch": Batches(*data.tensors, batch_size=None),
         "loader": DataLoader(data, 5),
         "DistributedSampler": DataLoader(data, 5, sampler=DistributedSampler(data, size(), rank(), shuffle=False)),
+        "its batches": DataLoader(data, batch_sampler=BatchSampler(spread, 4, False)),
+        "its lists": DataLoader(data, None, sampler=BatchSampler(spread, 4, False)),
         "list": list(DataLoader(data, 6)),
         "stream": DataLoader(Stream(False), 4),
         "split stream": DataLoader(Stream(True), 6),
@@ -350,8 +366,6 @@ def test_only_rank_0_shows_and_writes(parallel, tmp_path):
         import contextlib
         import io
 
-        from nbtrain import Hook
-
         model = net()
         hook = Hook(Every(steps=2), ModelCheckpointSaver(CheckpointSaver(tmp_path / f"by-{rank()}.ckpt"), model))
         with contextlib.redirect_stdout(io.StringIO()) as shown:
@@ -390,6 +404,80 @@ def test_the_preflight_can_run_a_step_that_talks_to_other_ranks():
         0
     ]
     assert report["training_step"].status == "passed"
+
+
+class FromFile(Dataset):
+    def __init__(self, path):
+        self.path = path
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return torch.tensor(np.load(self.path)[index]) + torch.rand(()), index % 3
+
+
+def test_data_of_the_ranks_own_is_all_used_and_a_copy_is_not_mistaken_for_it(tmp_path):
+    inputs, labels = toy_data(100)
+    for name, own in {
+        "shard0": inputs[:20],
+        "shard1": inputs[20:40],
+        "copy0": inputs[:20],
+        "copy1": inputs[:20],
+    }.items():
+        np.save(tmp_path / name, own.numpy())
+
+    def program():
+        halves = [
+            Batches(inputs[part][rank() :: 2], labels[part][rank() :: 2], batch_size=4)
+            for part in (slice(80), slice(80, 100))
+        ]
+        files = [
+            DataLoader(FromFile(tmp_path / f"{kind}{rank()}.npy"), 4, num_workers=workers)
+            for kind, workers in (("shard", 0), ("shard", 1), ("copy", 0))
+        ]
+        trainer = sgd_trainer("ddp", metrics={"count": Counted()})
+        counts = [
+            trainer.fit(data, halves[1], epochs=1).history["train/count"][0]
+            for data in (halves[0], *files, Shuffling())
+        ]
+        own = Batches(inputs[:19] if rank() == 0 else inputs[19:30], batch_size=4)
+        return counts, trainer.predict(own, step=lambda model, batch: batch)
+
+    counts, predictions = on_ranks(program)[0]
+    assert counts == [80, 40, 40, 20, 52] and predictions.equal(inputs[:30])
+
+
+@both
+def test_values_that_each_rank_logs_for_itself_lead_to_one_decision(parallel, tmp_path):
+    def program():
+        log = DebugCallback("on_valid_end", lambda state: state.log("mine", state.epoch * (-1) ** state.rank))
+        saver = ModelCheckpointSaver(CheckpointSaver(tmp_path / "best.ckpt"), model := net())
+        plateau, stopping = (
+            library.ReduceOnPlateau("mine", mode="min", patience=1),
+            EarlyStopping("mine", 3, mode="min", restore_best=True),
+        )
+        trainer = sgd_trainer(parallel, model, callbacks=[log, Hook(Lowest("mine"), saver), plateau, stopping])
+        run = trainer.fit(rows(), rows(37, 1), epochs=9)
+        return run.reason, run.events, weights(trainer)
+
+    first, second = on_ranks(program)
+    assert_same(first, second)
+    assert {event["kind"] for event in first[1]} == {"plateau", "restore"}
+
+
+@both
+def test_a_second_trainer_takes_the_model_on(parallel):
+    def program():
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.Unflatten(1, (1, 4)), nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 3), nn.Flatten()
+        )
+        sgd_trainer(parallel, model).fit(rows(), epochs=1)
+        (trainer := sgd_trainer(parallel, model, nn.CrossEntropyLoss(label_smoothing=0.1))).fit(rows(), epochs=1)
+        return weights(trainer)
+
+    assert_as_one(program)
 
 
 def split_by_each_rank():
@@ -434,6 +522,13 @@ def test_weights_that_drift_apart_are_noticed():
     meddle = DebugCallback("after_step", lambda state: state.model[0].bias.data.add_(0.01 * state.rank))
     errors = on_ranks(lambda: sgd_trainer("ddp", callbacks=[meddle]).fit(rows(), epochs=1), may_fail=True)
     assert all("Rank 1 no longer has the same 0." in str(error) for error in errors)
+
+
+@both
+def test_rates_that_drift_apart_are_noticed(parallel):
+    meddle = DebugCallback("after_step", lambda state: state.lr_scale.update(mine=1 / (1 + state.rank)))
+    errors = on_ranks(lambda: sgd_trainer(parallel, callbacks=[meddle]).fit(rows(), epochs=1), may_fail=True)
+    assert all("no longer have the same rates: [0.05], [0.1]" in str(error) for error in errors)
 
 
 def test_a_trainer_can_stay_out_and_a_program_can_bring_its_own_group():

@@ -4,10 +4,11 @@ import os
 import pickle
 import signal
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
-from crowd import assert_close, both, net, noisy_net, rank, rows, sgd_trainer, size, weights
+from crowd import Shuffling, assert_close, both, net, noisy_net, rank, rows, sgd_trainer, shards, size, weights
 from forking import on_ranks
 from support import Augmented, PauseAt, assert_same, numbers
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
@@ -65,6 +66,7 @@ DATA = {
         data := Augmented(52), 6, sampler=DistributedSampler(data, size(), rank())
     ),
     "uneven streams": lambda: DataLoader(Stream(30 - 12 * rank()), 6),
+    "a shuffling stream": Shuffling,
     "a common list": lambda: list(rows(52, shuffle=False)),
 }
 
@@ -82,7 +84,9 @@ def fit(parallel, folder, data="Batches", strike=None):
     return weights(trainer), numbers(run)
 
 
-@pytest.mark.parametrize(("parallel", "data"), [*(("ddp", data) for data in DATA), ("fsdp", "Batches")])
+@pytest.mark.parametrize(
+    ("parallel", "data"), [*(("ddp", data) for data in DATA), pytest.param("fsdp", "Batches", marks=shards)]
+)
 def test_a_new_trainer_resumes_exactly_from_any_place(parallel, data, tmp_path):
     def program():
         smooth = fit(parallel, tmp_path / "smooth", data)
@@ -96,7 +100,9 @@ def test_a_new_trainer_resumes_exactly_from_any_place(parallel, data, tmp_path):
     on_ranks(program)
 
 
-@pytest.mark.parametrize(("parallel", "ranks", "victim"), [("ddp", 3, 1), ("ddp", 2, 0), ("fsdp", 2, 1)])
+@pytest.mark.parametrize(
+    ("parallel", "ranks", "victim"), [("ddp", 3, 1), ("ddp", 2, 0), pytest.param("fsdp", 2, 1, marks=shards)]
+)
 def test_a_killed_rank_then_an_exact_resume(parallel, ranks, victim, tmp_path):
     def die(state):
         if (state.rank, state.step) == (victim, 7):
@@ -145,6 +151,7 @@ def two_epochs(parallel, folder, pause=None, kind="Batches"):
     return seen, [str(each.message) for each in said], run.status, list(run.history["step/lr"])
 
 
+@shards
 @pytest.mark.parametrize(
     ("kind", "before", "after"),
     [
@@ -161,6 +168,22 @@ def test_another_world_size_goes_on_from_the_same_sample(kind, before, after, tm
     _, said, status, rates = second[0]
     assert status == "finished" and rates[-1] < 1e-5 < rates[-2]  # the cycle ends as the fit does
     assert any(f"is not bit-exact: the world size was {before[1]}, is now {after[1]}" in each for each in said)
+
+
+@pytest.mark.parametrize(("before", "pause"), [(2, 6), (1, 11), (2, 8)])
+def test_a_loaders_own_generator_stays_common_at_another_size(before, pause, tmp_path):
+    def program(pause):
+        seen, generator = [], torch.Generator().manual_seed(rank())
+        train = DataLoader(TensorDataset(*toy_data(41)), 4, shuffle=True, generator=generator)
+        note = DebugCallback(
+            "on_backward_begin", lambda state: seen.extend((state.epoch, row) for row in state.samples)
+        )
+        with suppress(KeyboardInterrupt):
+            sgd_trainer("ddp", dir=tmp_path, resume=True, callbacks=[note, PauseAt(pause)]).fit(train, epochs=3)
+        return seen
+
+    seen = [*on_ranks(program, pause, size=before), *on_ranks(program, None, size=3)]
+    assert sorted(pair for own in seen for pair in own) == [(epoch, row) for epoch in (1, 2, 3) for row in range(41)]
 
 
 def test_data_that_its_owner_split_starts_its_epoch_again_at_another_size(tmp_path):
@@ -199,6 +222,7 @@ def sharded(tmp_path):
     return tmp_path / "fit-001", program
 
 
+@shards
 def test_shards_are_kept_and_deleted_with_their_checkpoint(sharded):
     fit, _ = sharded
     names = [file.name.partition(".")[0] for file in sorted(fit.glob("step-*"))]
@@ -208,6 +232,7 @@ def test_shards_are_kept_and_deleted_with_their_checkpoint(sharded):
 
 
 @pytest.mark.parametrize("harm", ["a flipped byte", "a lost shard", "no commit"])
+@shards
 def test_damaged_shards_fall_back_to_the_checkpoint_before(sharded, harm):
     fit, program = sharded
     good, shard = dict(load_checkpoint(fit)["model"]), next(fit.glob("step-00000005.*.shards/__1_*"))
@@ -233,6 +258,7 @@ class Touches:
         return os.mkdir, (str(self.path),)
 
 
+@shards
 def test_the_index_of_the_shards_runs_no_code(sharded):
     fit, _ = sharded
     index, file = next(fit.glob("step-00000005.*.shards/.metadata")), fit / "step-00000005.ckpt"

@@ -213,10 +213,20 @@ def test_the_compilers_troubles_are_named():
         make_trainer(compile={"backend": lambda graph, inputs: 1 / 0}).fit(batches(), epochs=1)
 
 
+class Residual(nn.Linear):
+    def __init__(self):
+        torch.manual_seed(1)
+        super().__init__(16, 16)
+
+    def forward(self, hidden):
+        return hidden + super().forward(hidden).tanh()
+
+
 @both
 def test_compiled_ranks_match_one_eager_process(parallel):
     def program(backend):
-        trainer = sgd_trainer(parallel, compile=bool(backend) and {"backend": backend}, accumulate=2, preflight=False)
+        options = {"compile": bool(backend) and {"backend": backend}, "accumulate": 2, "preflight": False}
+        trainer = sgd_trainer(parallel, net(Residual()), **options)
         trainer.fit(rows(48), epochs=1)
         return weights(trainer), backend and backend.calls
 

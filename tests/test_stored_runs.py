@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from crowd import net, rows, sgd_trainer
+from crowd import net, rows, sgd_trainer, shards
 from forking import on_ranks
 from support import PauseAt, loader, make_trainer
 
@@ -69,6 +69,7 @@ def sharded_script(folder, pause=None):
 
 
 @pytest.mark.filterwarnings("ignore:This fit resumes")
+@shards
 def test_version_1_of_two_sharded_ranks_opens_and_resumes(tmp_path):
     stored = Path(shutil.copytree(FIXTURES / "format-1-sharded", tmp_path / "run"))
     net().load_state_dict(load_checkpoint(stored)["model"])

@@ -52,6 +52,7 @@ class EarlyStopping(Callback):
         self.best = None
 
     def on_valid_end(self, state: State) -> None:
+        state.adopt(self.monitor)
         if not self.stalled.due(state, "on_valid_end"):
             return
         if self.is_record(state) and self.restore_best:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..callback import Callback, check_hook
 from ..checkpoint.savers import CheckpointSaver
-from ..conditions import Condition, takes_an_argument
+from ..conditions import Condition, Every, takes_an_argument
 from ..errors import ConfigError
 from ..state import State
 
@@ -52,9 +52,12 @@ class Hook(Callback):
     def _ask(self, hook: str, state: State, *_: Any) -> None:
         if self.on is None:
             is_cut_short = hook == "on_train_end" and state.status in ("interrupted", "failed")
-            if not state.settled or is_cut_short or not self.condition.due(state, hook):
+            if not state.settled or is_cut_short:
                 return
-        if self.condition(state) and (self.on or self.fired_at != state.step):
+        is_true = (self.on or self.condition.due(state, hook)) and self.condition(state)
+        if not (isinstance(self.condition, Every) or state.world.is_broken):  # ranks may see different values
+            is_true = state.world.any("a hook's condition", is_true)
+        if is_true and (self.on or self.fired_at != state.step):
             self.fired_at = state.step
             for action in self.actions:
                 _act(action, state)

@@ -194,9 +194,10 @@ class ReduceOnPlateau(Callback):
             self.when.start(state)
 
     def on_valid_end(self, state: State) -> None:
+        state.adopt(self.monitor)
         series, before = state.history.get(self.monitor, ()), self.group["lr"]
         is_new, self.seen = len(series) > self.seen, len(series)
-        if is_new and (self.when is None or self.when(state)):
+        if is_new and (self.when is None or state.world.any("the plateau's condition", self.when(state))):
             self.judge.step(series[-1])
         if (scale := self.group["lr"]) != before:
             state.lr_scale[f"plateau of {self.monitor}"] = scale

@@ -37,7 +37,7 @@ class Result(Callback):
 
     order = math.inf  # after saving, so that it shows how the fit really ended
 
-    RESUME = "trainer.resume()"
+    RESUME, HOLDS = "trainer.resume()", "The model now holds"
 
     def __init__(self) -> None:
         self.place: str | None = None  # the id of the output, once there is one
@@ -74,7 +74,9 @@ class Result(Callback):
         try:
             with self._harmless():
                 story = story_of_state(state)
-                closing = page.weights(story) if state.settled or state.step == state.first_step else _UNSETTLED
+                closing = (
+                    page.weights(story, self.HOLDS) if state.settled or state.step == state.first_step else _UNSETTLED
+                )
                 closing += f" {self.RESUME} goes on from here." * (state.status == "interrupted" and state.settled)
                 bundle = result_bundle(story, closing, self.opening, self._last_panels(state))
         finally:  # even a second interrupt leaves no view that seems to be running

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -31,15 +32,21 @@ class Dealer:
         "Start an epoch."
         self.opening, self.skipped = self.latest, 0
 
+    @contextmanager
+    def in_common(self) -> Iterator[None]:
+        "This block draws from the common streams."
+        with rng.preserved(self.generators):
+            rng.restore(self.latest, self.generators)
+            yield
+            self.latest = rng.capture(self.generators, accelerators=False)
+
     def deal(self, draw: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         "This rank's lists, of all that `draw()` gives."
-        streams, lists, wanted = self.opening, None, self.ROUNDS * self.size
+        self.latest, lists, wanted = self.opening, None, self.ROUNDS * self.size
         while True:
-            with rng.preserved(self.generators):
-                rng.restore(streams, self.generators)
+            with self.in_common():
                 lists = lists or islice(draw(), self.skipped, None)
                 drawn = [copy.copy(each) for each in islice(lists, wanted)]  # a sampler may fill the same list again
-                streams = self.latest = rng.capture(self.generators, accelerators=False)
             yield from drawn[self.rank : len(drawn) - len(drawn) % self.size * self.drops_last : self.size]
             if len(drawn) < wanted:
                 return

@@ -7,65 +7,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from itertools import islice
+from contextlib import contextmanager, nullcontext
 from typing import Any
-
-from torch.utils.data import BatchSampler
 
 from .. import rng
 from ..errors import ConfigError
 from .base import STAND_IN, Feed, Item
 from .dealing import Dealer
-from .identity import differences, digest, fingerprint
+from .identity import digest
 from .indexed import IndexedFeed, LoaderFeed
+from .splitting import are_alike, once_each, split_of
 from ..tree import to_cpu
 from ..world import World
 
 # %% auto #0
-__all__ = ['split_of', 'SharedFeed', 'moved']
+__all__ = ['SharedFeed']
 
 # %% ../../nbs/feed/shared.ipynb #6e5fec3a
-def _first_lists(feed: Any, streams: dict[str, Any]) -> int:
-    remembered = feed.memory.read()
-    with rng.preserved(feed.generators):
-        rng.restore(streams, feed.generators)
-        is_one_shot = isinstance(getattr(feed, "sampler", None), Iterator)
-        lists = [] if is_one_shot else [digest([each]) for each in islice(feed.draw(), 8)]
-    feed.memory.write(remembered)
-    return digest(lists)
-
-
-def _can_peek(feed: Feed) -> bool:
-    return feed.kind != "own" and not feed.is_one_shot and feed.length is not None
-
-
-def _first_batch(feed: Feed, rank: int) -> int:
-    if not _can_peek(feed):
-        return 0
-    place = feed.state_dict()
-    with rng.preserved(feed.generators), closing(feed.whole()) as batches:
-        rng.fork(rank, 0)
-        first = digest(next(batches, None))
-    feed.load_state_dict(place)
-    return first
-
-
-def split_of(feed: Feed, world: World) -> tuple[str, list[dict[str, Any]]]:
-    "How `feed` is to be split, and each rank's fingerprint of it."
-    prints, streams = zip(
-        *world.gather("comparing the data", (fingerprint(feed.data), rng.capture(feed.generators, False)))
-    )
-    samplers = (getattr(feed.data, name, None) for name in ("sampler", "batch_sampler"))
-    is_own = any(hasattr(each, "num_replicas") for each in samplers) or any(
-        differences(prints[0], each) for each in prints
-    )
-    is_indexed = isinstance(feed, IndexedFeed)
-    start = None if is_own else _first_lists(feed, streams[0]) if is_indexed else _first_batch(feed, world.rank)
-    starts = world.gather("comparing the orders", start)
-    return "own" if None in starts or len(set(starts)) > 1 else "dealt" if is_indexed else "skipped", list(prints)
-
-# %% ../../nbs/feed/shared.ipynb #01e91659
 class SharedFeed(Feed):
     "This rank's part of `inner`. Its counters are those of the rounds, and are the same on all ranks."
 
@@ -78,7 +36,6 @@ class SharedFeed(Feed):
         self.split, self.fingerprints = split_of(inner, world)
         drops_last = getattr(getattr(inner.data, "batch_sampler", None), "drop_last", False) is True
         self.dealer = Dealer(world.rank, world.size, inner.generators, drops_last)
-        self._is_sure = self.split != "skipped" or _can_peek(inner)  # of how long an epoch is
         if isinstance(inner, LoaderFeed):
             inner.seeds_workers = (
                 None  # a generator that is the same on all ranks would give them the same augmentation
@@ -89,7 +46,7 @@ class SharedFeed(Feed):
     @property
     def length(self) -> int | None:
         lengths = [each["batches"] for each in self.fingerprints]
-        if None in lengths or not self._is_sure:
+        if None in lengths:
             return None
         if self.split == "own":
             return max(lengths)
@@ -109,7 +66,8 @@ class SharedFeed(Feed):
     def _my_turns(self, rounds: int) -> list[Item]:
         items: list[Item] = []
         for wanted in (1, rounds * self.world.size - 1):  # first one, so that a rank's own data is not read far ahead
-            news = self.inner.take(wanted)
+            with self.dealer.in_common() if self.length else nullcontext():
+                news = self.inner.take(wanted)
             items += news
             if len(set(self.world.gather("comparing the batches", tuple(digest(batch) for batch, _ in news)))) > 1:
                 self.split = "own"
@@ -132,8 +90,12 @@ class SharedFeed(Feed):
     def passing(self) -> Iterator[None]:
         inner, self.dealer.latest = self.inner, None
         self.align()
-        if isinstance(inner, LoaderFeed) and self.split == "own" and self._has_one_data_set():
-            inner.sampler = _once_each(inner, self.world.gather("the ranks' samples", list(inner.sampler)))
+        if (
+            isinstance(inner, LoaderFeed)
+            and self.split == "own"
+            and are_alike(self.fingerprints, but=("batches", "contents.order"))
+        ):
+            inner.sampler = once_each(inner, self.world.gather("the ranks' samples", list(inner.sampler)))
             inner.dealer, self.split = self.dealer, "dealt"
         drops_last, self.dealer.drops_last = self.dealer.drops_last, False
         try:
@@ -141,12 +103,6 @@ class SharedFeed(Feed):
                 yield
         finally:
             self.dealer.drops_last = drops_last
-
-    def _has_one_data_set(self) -> bool:
-        prints = [
-            {key: each[key] for key in each if key not in ("batches", "contents.order")} for each in self.fingerprints
-        ]
-        return not any(differences(prints[0], each) for each in prints)
 
     def close(self) -> None:
         self.inner.close()
@@ -171,50 +127,3 @@ class SharedFeed(Feed):
         vars(self).update({name: state[name] for name in (*self._saved, "epoch")})
         vars(self.dealer).update(state["dealer"])
         self.inner.load_state_dict(state["inner"])
-
-# %% ../../nbs/feed/shared.ipynb #022ca3e5
-def _once_each(feed: LoaderFeed, drawn: list[list[Any]]) -> list[Any]:
-    lists = [indices if feed.is_batched else [indices] for own in drawn for indices in own]
-    if not all(isinstance(index, int) for indices in lists for index in indices):
-        return [each for own in drawn for each in own]
-    if feed.data.batch_size is not None or not feed.is_batched:
-        indices = sorted({index for each in lists for index in each})
-        return list(BatchSampler(indices, feed.data.batch_size, False)) if feed.is_batched else indices
-    owner = {index: number for number, indices in enumerate(lists) for index in indices}
-    kept = ([index for index in dict.fromkeys(each) if owner[index] == number] for number, each in enumerate(lists))
-    return sorted(filter(None, kept))
-
-# %% ../../nbs/feed/shared.ipynb #ab85a52f
-def moved(place: Mapping[str, Any], feed: Feed) -> Mapping[str, Any]:
-    "The place in `feed` that stands for `place`, which some other number of ranks may have reached."
-    shared, size = feed if isinstance(feed, SharedFeed) else None, place.get("size", 1)
-    if size == (shared.world.size if shared else 1):
-        return place
-    inner, old = shared.inner if shared else feed, place.get("inner", place)
-    counters = {name: place[name] for name in ("active", "done", "epoch")}
-    fresh = {
-        **inner.state_dict(),
-        **counters,
-        "consumed": int(place["done"]),
-        "opening": None,
-        "remembered": old["remembered"],
-    }
-    fresh |= (
-        {"pending": (), "latest": None, "is_drained": False, "worker_states": {}} if inner.kind == "indices" else {}
-    )
-    used, dealer = old["consumed"], {"opening": old["opening"], "latest": old["opening"]}
-    if place["done"] or "own" in (place.get("split"), shared and shared.split):
-        used, new, dealer = 0, fresh, {"opening": None, "latest": None}
-    elif inner.kind != "indices":
-        new = dict(old)
-    else:
-        if "dealer" in place:
-            dealer = place["dealer"]
-            used = dealer["skipped"] + (place["consumed"] - dealer["skipped"] // size) * size
-        new = fresh if shared else {**fresh, "consumed": used, "opening": dealer["opening"] if used else None}
-    if shared is None:
-        return new
-    if dealer["opening"] is None:
-        dealer = dict.fromkeys(dealer, shared.world.first("the order of the data", rng.capture))
-    own = {"split": shared.split, "size": shared.world.size, "dealer": {**dealer, "skipped": used}, "inner": new}
-    return {**counters, **own, "consumed": used // shared.world.size + place["done"]}

@@ -30,6 +30,14 @@ __all__ = ['Rank', 'started']
 _APART: Any = {"creationflags": 0x200} if sys.platform == "win32" else {"start_new_session": True}
 
 
+_START = """
+import os, pathlib, signal, sys
+signal.signal(signal.SIGINT, lambda *_: os._exit(130))  # rather than a traceback from the middle of an import
+from nbtrain.launching.worker import main
+main(pathlib.Path(sys.argv.pop()))
+"""
+
+
 def _environment(rank: int, size: int, timeout: float | None) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": max(1, torch.get_num_threads() // size), "MPLBACKEND": "agg"}
     defaults |= {"linux": {"GLOO_SOCKET_IFNAME": "lo"}, "darwin": {"GLOO_SOCKET_IFNAME": "lo0"}}.get(sys.platform, {})
@@ -67,10 +75,9 @@ class Rank:
         self.outcome: Outcome | None = None
         prefix = f"[rank {rank}] " * bool(rank)
         self._echoes = [_Echo(folder / f"{stream}-{rank}", stream, prefix) for stream in ("stdout", "stderr")]
-        code = "import pathlib, sys; from nbtrain.launching.worker import main; main(pathlib.Path(sys.argv.pop()))"
         with self._echoes[0].path.open("ab") as out, self._echoes[1].path.open("ab") as err:
             streams: Any = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            command, variables = [sys.executable, "-u", "-c", code, str(folder)], _environment(rank, size, timeout)
+            command, variables = [sys.executable, "-u", "-c", _START, str(folder)], _environment(rank, size, timeout)
             self.process = subprocess.Popen(command, env=variables, **streams, **_APART)
 
     def catch_up(self, is_last: bool = False) -> None:

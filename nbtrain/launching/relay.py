@@ -105,7 +105,7 @@ class Mirror:
         self.state.loop = SimpleNamespace(**facts, hooks=SimpleNamespace(callbacks=self._panels))
         self.state.learner = SimpleNamespace(looking=nullcontext)
         display: Any = make_display(progress)
-        display.RESUME = "With dir= and resume=True, launching again"
+        display.RESUME, display.HOLDS = "With dir= and resume=True, launching again", "The ranks ended with"
         self._display = Dispatcher([display])
 
     def _show(self, news: dict[str, Any]) -> None:

@@ -71,7 +71,7 @@ def _work(folder: Path, rank: int) -> Outcome:
 def main(folder: Path) -> None:
     "The whole life of one rank."
     rank = int(os.environ["RANK"])
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # also if the launching process ignores it
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable(stack := (folder / f"stack-{rank}").open("w"))
     if sys.platform == "win32":
         signal.signal(signal.SIGBREAK, lambda *_: signal.raise_signal(signal.SIGINT))

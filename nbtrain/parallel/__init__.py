@@ -77,13 +77,13 @@ def make_engine(
             raise ConfigError("Give the trainer your own module, without the wrapper: it sees to the ranks itself.")
         differences = disagreements(world.gather("comparing the models", outline_of(modules)))
         if shards:
-            from nbtrain.parallel.fsdp import Shards
+            from nbtrain.parallel.fsdp import Shards, engine_of
 
             if differences:
                 raise ConfigError(
                     f"The ranks have different models, which cannot be sharded: {listed(differences, 3)}."
                 )
-            engine: Engine = Shards(world, modules, optimizers, device)
+            engine: Engine = engine_of(modules) or Shards(world, modules, optimizers, device)
         else:
             from nbtrain.parallel.ddp import Replicas
 

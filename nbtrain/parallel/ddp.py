@@ -5,7 +5,9 @@
 # %% ../../nbs/parallel/ddp.ipynb #19094534
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from torch.optim import Optimizer
 from ..devices import read
 from ..errors import ConfigError
 from ..optimizers import parameters_of
-from .engine import Team, graph_of, muted
+from .engine import ALIKE, Team, graph_of, muted
 from .group import Group
 
 # %% auto #0
@@ -39,6 +41,15 @@ class _Passage(nn.Module):
         return loss + 0 * self.ends["anchor"].sum()
 
 
+def _wrapped(passage: _Passage) -> DistributedDataParallel:
+    if "init_sync" in inspect.signature(DistributedDataParallel).parameters:
+        return DistributedDataParallel(passage, find_unused_parameters=True, init_sync=False)
+    with ExitStack() as stack:  # torch 2.6 sends rank 0's weights, which are the same, and a forward pass has used them
+        for parameter in passage.parameters():
+            stack.enter_context(torch.autograd._unsafe_preserve_version_counter(parameter))
+        return DistributedDataParallel(passage, find_unused_parameters=True)
+
+
 class Replicas(Team):
     "Data parallelism, with `DistributedDataParallel`."
 
@@ -55,8 +66,7 @@ class Replicas(Team):
             self._drop(optimizer)
             parts = dict.fromkeys(part for module in self.modules for part in module.modules())
             sparse = [part for part in parts if getattr(part, "sparse", False) is True and id(part.weight) in key]
-            options: Any = {"init_sync": False, "find_unused_parameters": True}
-            reducer = DistributedDataParallel(_Passage(trained, sparse), **options) if trained else None
+            reducer = _wrapped(_Passage(trained, sparse)) if trained else None
             # Reentrant checkpointing hides parameters from the search.
             nodes = graph_of(loss) if isinstance(loss, torch.Tensor) else ()
             self._reducers[optimizer] = key, reducer, all(node.name() != "CheckpointFunctionBackward" for node in nodes)
@@ -82,16 +92,14 @@ class Replicas(Team):
             reducer(loss).backward()
             self.share_buffers()
 
-    def verify(self) -> None:
+    def verify(self, rates: Any) -> None:
+        super().verify(rates)
         named = {name: each.detach() for name, each in self.modules[0].named_parameters() if not each.is_sparse}
         sizes = read([torch.linalg.vector_norm(each.abs().float()) for each in named.values()])
         for rank, theirs in enumerate(everyone := self.world.gather("comparing the weights", sizes)):
             for name, size, first in zip(named, theirs, everyone[0]):
                 if abs(size - first) > 1e-4 * first:  # GPUs of different kinds may round differently
-                    raise ConfigError(
-                        f"Rank {rank} no longer has the same {name} as rank 0. Something changes the weights or the "
-                        "optimizer on some ranks only: a callback that does so must do the same on all of them."
-                    )
+                    raise ConfigError(f"Rank {rank} no longer has the same {name} as rank 0. {ALIKE}")
 
     def _drop(self, optimizer: Optimizer) -> None:
         if (reducer := self._reducers.pop(optimizer, (None, None))[1]) is not None:

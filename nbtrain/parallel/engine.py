@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..errors import ConfigError
+from ..errors import ConfigError, listed
 from ..shards import is_sharded
 from ..shortcuts import go_backward
 from ..world import T, World
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nbtrain.parallel.group import Group
 
 # %% auto #0
-__all__ = ['Engine', 'graph_of', 'muted', 'outline_of', 'Team']
+__all__ = ['ALIKE', 'Engine', 'graph_of', 'muted', 'outline_of', 'Team']
 
 # %% ../../nbs/parallel/engine.ipynb #e6d6e568
 class Engine:
@@ -51,8 +51,8 @@ class Engine:
     def share_buffers(self) -> None:
         "Give all ranks the buffers of rank 0."
 
-    def verify(self) -> None:
-        "Raise if the ranks no longer have the same weights."
+    def verify(self, rates: Any) -> None:
+        "Raise if the ranks no longer have the same weights, or the same `rates`."
 
     def reset(self) -> None:
         "Forget the passes so far."
@@ -106,6 +106,9 @@ def outline_of(modules: Sequence[nn.Module]) -> dict[str, str]:
     return {name: f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for name, each in named.items()}
 
 
+ALIKE = "A callback that changes the weights or the optimizer must do the same on all ranks."
+
+
 class Team(Engine):
     "What the engines for several ranks share."
 
@@ -114,6 +117,10 @@ class Team(Engine):
     def __init__(self, world: Group, modules: Sequence[nn.Module]) -> None:
         self.world, self.modules = world, modules
         self._slots: list[tuple[Any, str]] = []
+
+    def verify(self, rates: Any) -> None:
+        if len(everyones := set(self.world.gather("comparing the rates", repr(rates)))) > 1:
+            raise ConfigError(f"The ranks no longer have the same rates: {listed(sorted(everyones))}. {ALIKE}")
 
     def share_buffers(self) -> None:
         with self.world.reducing():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Optimizer
 
-from ..errors import ConfigError
+from ..errors import ConfigError, headline
 from ..optimizers import parameters_of
 from .engine import Team, muted
 from .group import Group
@@ -24,7 +25,7 @@ from ..shards import is_sharded, like
 from ..world import T
 
 # %% auto #0
-__all__ = ['blocks_of', 'Shards']
+__all__ = ['blocks_of', 'engine_of', 'Shards']
 
 # %% ../../nbs/parallel/fsdp.ipynb #a95fa26a
 def _size(module: nn.Module) -> int:
@@ -52,6 +53,19 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(search(model)))
 
 # %% ../../nbs/parallel/fsdp.ipynb #aa402266
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "DTensor" not in str(error) and "storage of size 0" not in str(error):
+            raise
+        raise ConfigError(
+            "A sharded parameter was used outside its own block's forward pass, or by a gradient of a gradient, and "
+            f'FSDP had not gathered it. Choose larger blocks with fully_shard or use parallel="ddp".\n{headline(error)}'
+        ) from error
+
+
 class _Root(nn.Module):
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -59,6 +73,11 @@ class _Root(nn.Module):
 
     def forward(self, call: Callable[[], T]) -> T:
         return call()
+
+
+def _no_view(module: nn.Module, inputs: Any, output: Any) -> Any:
+    # FSDP hangs its backward pass on a block's output, and an operation in place on a view would shake it off.
+    return output.clone() if isinstance(output, torch.Tensor) and output.requires_grad and output._is_view() else None
 
 
 def _move_over(optimizer: Optimizer, sharded: dict[torch.Tensor, torch.Tensor]) -> None:
@@ -70,6 +89,15 @@ def _move_over(optimizer: Optimizer, sharded: dict[torch.Tensor, torch.Tensor]) 
         }
 
 
+def engine_of(modules: Sequence[nn.Module]) -> Shards | None:
+    "The engine with which an earlier trainer sharded the model, now for `modules`."
+    engine = getattr(getattr(modules[0].forward, "func", None), "__self__", None)
+    if not isinstance(engine, Shards):
+        return None
+    engine.modules = modules
+    return engine
+
+
 class Shards(Team):
     "Fully sharded data parallelism."
 
@@ -79,6 +107,10 @@ class Shards(Team):
         self, world: Group, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer], device: torch.device
     ) -> None:
         super().__init__(world, modules)
+        if device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+            raise ConfigError(
+                f'torch {torch.__version__} cannot shard on the CPU. Use parallel="ddp", or a later torch.'
+            )
         self.channel = world.new_channel()  # for saving, which goes on in the background
         self._is_inside = self._is_pending = False
         self._root: Any = _Root(modules)
@@ -98,6 +130,7 @@ class Shards(Team):
         "One block at a time goes to the device, so the whole model is never there."
         module.to(device)
         self.send(parameter for parameter in module.parameters() if not is_sharded(parameter))
+        module.register_forward_hook(_no_view)
         fully_shard(module, mesh=self.mesh)
 
     def _call(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
@@ -114,7 +147,7 @@ class Shards(Team):
 
     def forward(self, function: Callable[..., T], *arguments: Any) -> T:
         self.world.gather("a forward pass")  # the last chance to hear of an error
-        with self.world.reducing():
+        with self.world.reducing(), _explained():
             return self._call(function, *arguments)
 
     def backward(self, loss: Any, optimizer: Optimizer, is_last: bool, counts: bool) -> None:
@@ -122,7 +155,7 @@ class Shards(Team):
             raise ConfigError(
                 "Under FSDP all ranks go backward together, so even a batch that weighs zero needs the model's loss."
             )
-        with self.world.reducing():
+        with self.world.reducing(), _explained():
             self._root.set_requires_gradient_sync(is_last)
             (loss if counts else muted(loss)).backward()
             self._root.set_requires_gradient_sync(True)  # for a callback that goes backward itself

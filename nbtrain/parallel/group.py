@@ -47,7 +47,7 @@ class Group(World):
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         self._talk = self.new_channel()
         self._solo = dist.new_subgroups(1)[0]
-        self.inquest = Inquest(self._talk.get_group_store(), self.rank, self.size)
+        self.inquest = Inquest(dist.distributed_c10d._get_process_group_store(self._talk), self.rank, self.size)
         self._clock, self._depth = time.perf_counter(), 0
         self._news: TrainingError | None = None  # of a failure; it is raised until the block that it was in is left
         self._news_depth = 0

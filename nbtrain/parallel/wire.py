@@ -5,10 +5,13 @@
 # %% ../../nbs/parallel/wire.ipynb #0341be89
 from __future__ import annotations
 
+import importlib
 import io
 import pickle
+import sys
 import traceback
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -50,6 +53,9 @@ class Packer(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, BaseException):
             return _error, (_parts(thing), headline(thing), thing.__cause__)
+        # Such as torch.backends.cudnn, which cloudpickle knows only as an object that it cannot pickle.
+        if isinstance(thing, ModuleType) and type(thing) is not ModuleType and sys.modules.get(thing.__name__) is thing:
+            return importlib.import_module, (thing.__name__,)
         if is_sharded(thing):
             raise TypeError("a sharded tensor has only the rows of one rank")
         is_dense = type(thing) is torch.Tensor and thing.layout == torch.strided and not thing.is_nested

@@ -14,7 +14,7 @@ from .. import rng
 from ..errors import ConfigError, release, warn
 from ..feed.identity import fingerprint
 from .probe import SECONDS, Probe
-from .ranks import ranks_agree
+from .ranks import leak_between_ranks, ranks_agree
 from .registry import Preflight, refusal
 from .report import CheckResult, PreflightReport
 from .sample import CannotApply, tensors_of
@@ -67,10 +67,11 @@ class Gate:
         self._known: dict[str, CheckResult] = {}
         self._said: set[tuple[str, str]] = set()
 
-    def _run(self, state: State, remembers: bool) -> PreflightReport:
+    def _run(self, state: State, remembers: bool, leak: float = 0.0) -> PreflightReport:
         loop, context = state.loop, self.preflight.context
         feeds = [feed.data for feed in (loop.feed, loop.valid) if feed is not None]
         probe = Probe(state, context.params.get("seconds", SECONDS))
+        probe.leak = leak
         given = {"model": state.model, "optimizer": state.optimizer, "probe": probe, "dir": state.dir or context.dir}
         preflight = self.preflight.with_context(None, valid=loop.valid.data if loop.valid else None, **given)
         with rng.preserved(loop.feed.generators), probe.opened():
@@ -91,12 +92,12 @@ class Gate:
 
         def alone() -> PreflightReport:
             with world.alone():
-                return self._run(state, remembers)
+                return self._run(state, remembers, leak)
 
-        agreement = ranks_agree(state)
-        return PreflightReport(
-            [agreement, *(world.first("the preflight", alone) if is_on and not agreement.blocks else ())]
-        )
+        if (agreement := ranks_agree(state)).blocks or not is_on:
+            return PreflightReport([agreement])
+        leak = leak_between_ranks(state)
+        return PreflightReport([agreement, *world.first("the preflight", alone)])
 
     def inspect(self, state: State) -> PreflightReport:
         "For `trainer.check`: the report on the fit that `state.loop` is about to run."

@@ -87,6 +87,7 @@ class Probe:
         self.updaters = [_twin(updater) for updater in state.learner.updaters.values()]
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self.is_sharded = state.learner.engine.mesh is not None
+        self.leak = 0.0  # see `leak_between_ranks`
         self._samples: dict[int, Any] = {}
         listeners, callbacks = self.loop.hooks.listeners, self.loop.hooks.callbacks
         self.edits_batches = bool(listeners["on_batch_begin"])

@@ -9,8 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch.utils.data import Subset
+
 from ..errors import listed
-from ..feed.identity import differences
+from ..feed.splitting import are_alike
 from ..parallel import disagreements
 from ..parallel.engine import outline_of
 from .check import CheckType, preflight_check
@@ -18,7 +21,7 @@ from .report import CheckResult
 from ..state import State
 
 # %% auto #0
-__all__ = ['ranks_agree', 'data_split']
+__all__ = ['ranks_agree', 'leak_between_ranks', 'data_split']
 
 # %% ../../nbs/preflight/ranks.ipynb #0501e919
 def _flat(settings: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
@@ -41,12 +44,25 @@ def ranks_agree(state: State) -> CheckResult:
     return replace(result, name="ranks_agree")
 
 # %% ../../nbs/preflight/ranks.ipynb #68b4fbab
-def _is_other(feed: Any) -> bool:
-    return any(differences(feed.fingerprints[0], each) for each in feed.fingerprints)
+def _rows(data: Any, most: int | None = None) -> set[Any]:
+    dataset = getattr(data, "dataset", data)
+    if isinstance(dataset, Subset):
+        return {(len(dataset.dataset), int(index)) for index in dataset.indices[:most]}  # type: ignore[arg-type]
+    first = next(iter(getattr(dataset, "columns", None) or getattr(dataset, "tensors", None) or [None]))
+    if not isinstance(first, torch.Tensor) or first.layout != torch.strided or first.ndim < 2:
+        return set()
+    rows = first[: most or 200_000].flatten(1)
+    return {row.tobytes() for row in rows[:, :: max(1, rows.shape[1] // 64)].float().cpu().numpy()}
 
 
-def _is_even(feed: Any) -> bool:
-    return len({(each["batches"], each.get("samples")) for each in feed.fingerprints}) == 1
+def leak_between_ranks(state: State) -> float:
+    "The largest share of another rank's validation rows that some rank trains on. All ranks must ask."
+    train, valid = state.loop.feed, state.loop.valid
+    if valid is None or are_alike(getattr(valid, "fingerprints", [{}])):
+        return 0.0
+    everyones, trained = state.world.gather("comparing the splits", _rows(valid.data, 1000)), _rows(train.data)
+    shares = [len(rows & trained) / max(1, len(rows)) for rows in everyones]
+    return max(state.world.gather("comparing the splits", max(shares) - shares[state.rank]))
 
 
 _SPLITS = {
@@ -59,18 +75,16 @@ _SPLITS = {
 @preflight_check(check_type=CheckType.DATA_INTEGRITY)
 def data_split(data: Any, context: Any) -> CheckResult:
     "Several ranks have the same data, or data that is split on purpose."
-    loop = context.prober().loop
-    if not hasattr(loop.feed, "split"):
+    probe = context.prober()
+    if not hasattr(probe.loop.feed, "split"):
         return CheckResult.passed("There is one process.")
-    feeds = {role: feed for role, feed in (("training", loop.feed), ("validation", loop.valid)) if feed}
-    others = [role for role, feed in feeds.items() if _is_other(feed)]
-    if len(others) == 2 and all(map(_is_even, feeds.values())):
+    if probe.leak > 0.25:
         return CheckResult.failed(
-            "The ranks have different training and validation samples, in sets of the same sizes. If each drew its own "
-            "random split, they train on each other's validation data.",
+            f"The ranks have split the data differently: one trains on {probe.leak:.0%} of another's validation rows.",
             repair="Seed the split, as in random_split(..., generator=torch.Generator().manual_seed(0)).",
         )
-    if others:
+    feeds = {role: feed for role, feed in (("training", probe.loop.feed), ("validation", probe.loop.valid)) if feed}
+    if others := [role for role, feed in feeds.items() if not are_alike(feed.fingerprints)]:
         return CheckResult.warning(
             f"The {' and '.join(others)} data differs between the ranks, so each rank uses all of its own.",
             repair="To have it split for you, give every rank the same data.",
