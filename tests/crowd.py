@@ -11,7 +11,7 @@ from nbtrain import Batches
 from nbtrain.parallel.parts import made_whole
 from nbtrain.testing import toy_data
 
-shards = pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on the CPU")
+shards = pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch cannot shard on the CPU")
 both = pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=shards)])
 
 

@@ -143,6 +143,9 @@ def test_from_a_real_kernel(kernel, tmp_path):
     paused = load_run(tmp_path / "bumpy")
     assert paused.status == "interrupted" and 0 < paused.last.step < 60 and len(paused.last["ranks"]) == 2
 
+    reply = client.execute_interactive("launch(lambda: len(Net()) / 0)", output_hook=bool, timeout=200)["content"]
+    assert reply["ename"] == "WorkerError" and "len(Net()) / 0" in reply["evalue"]  # the cell's own line
+
     cell = "run = launch(lambda: [train(name, 0) for name in ('smooth', 'bumpy')][1]); assert run.last.step == 60"
     assert client.execute_interactive(cell, output_hook=bool, timeout=200)["content"]["status"] == "ok"
     runs = [load_run(tmp_path / name) for name in ("smooth", "bumpy")]

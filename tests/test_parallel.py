@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from crowd import Shuffling, assert_close, both, net, noisy_net, rank, rows, sgd_trainer, size, weights
+from crowd import Shuffling, assert_close, both, net, noisy_net, rank, rows, sgd_trainer, shards, size, weights
 from forking import on_ranks
 from support import assert_same, make_trainer, numbers
 from torch import nn
@@ -529,6 +529,17 @@ def test_rates_that_drift_apart_are_noticed(parallel):
     meddle = DebugCallback("after_step", lambda state: state.lr_scale.update(mine=1 / (1 + state.rank)))
     errors = on_ranks(lambda: sgd_trainer(parallel, callbacks=[meddle]).fit(rows(), epochs=1), may_fail=True)
     assert all("no longer have the same rates: [0.05], [0.1]" in str(error) for error in errors)
+
+
+class Experts(nn.ModuleList):
+    def forward(self, inputs):
+        return self[rank()](inputs)
+
+
+@shards
+def test_sharded_ranks_that_run_different_blocks_are_refused():
+    program = lambda: sgd_trainer("fsdp", Experts([nn.Linear(4, 3), nn.Linear(4, 3)])).predict(rows(shuffle=False))  # noqa: E731
+    assert all("different blocks" in str(error) for error in on_ranks(program, may_fail=True))
 
 
 def test_a_trainer_can_stay_out_and_a_program_can_bring_its_own_group():

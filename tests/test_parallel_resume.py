@@ -90,7 +90,8 @@ def fit(parallel, folder, data="Batches", strike=None):
 def test_a_new_trainer_resumes_exactly_from_any_place(parallel, data, tmp_path):
     def program():
         smooth = fit(parallel, tmp_path / "smooth", data)
-        with warnings.catch_warnings(action="error", category=UserWarning):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*(resum|bit-exact)")
             for step in (2, 4, 5, 7):
                 with pytest.raises(KeyboardInterrupt):
                     fit(parallel, tmp_path / "bumpy", data, PauseAt(step if rank() else None))

@@ -64,7 +64,7 @@ def save_shards(path: Path, state: dict[str, Any], channel: Any) -> dict[str, An
     tensors: dict[str, Any] = {}
     rest = _swapped(state, lambda key, tensor: tensors.update({key: tensor}) or {_KEY: key})
     folder = path.with_name(f"{path.stem}.{_from_all(uuid.uuid4().hex[:8], channel)[0]}.shards")
-    writer: Any = dcp.FileSystemWriter(folder, sync_files=True)
+    writer: Any = dcp.FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)  # which would touch a GPU
     writer.storage_meta = lambda: None  # which would record where the folder is
     try:
         dcp.save(tensors, storage_writer=writer, process_group=channel)

@@ -18,7 +18,7 @@ from .. import rng
 from ..errors import ConfigError, DatasetError, TrainingError, counted, headline
 
 # %% auto #0
-__all__ = ['Item', 'STAND_IN', 'Memory', 'Feed', 'ListFeed']
+__all__ = ['Item', 'STAND_IN', 'Memory', 'is_torchs', 'Feed', 'ListFeed']
 
 # %% ../../nbs/feed/base.ipynb #092af058
 def _is_indices(value: Any) -> bool:
@@ -57,7 +57,8 @@ class Memory:
             now.update(copy.deepcopy({name: first[name] for name in moved} | dict(own)))
 
 # %% ../../nbs/feed/base.ipynb #c9adc974
-def _is_torchs(owner: Any) -> bool:
+def is_torchs(owner: Any) -> bool:
+    "Whether `owner` is one of torch's own samplers."
     return type(owner).__module__.startswith("torch.utils.data")
 
 
@@ -78,7 +79,7 @@ class Feed:
     def __init__(self, data: Any, *owners: Any) -> None:
         self.data, self.owners = data, owners  # those that decide the order, and may keep a `Memory`
         self.generators = rng.owned(data)
-        self.memory = Memory(*(each for each in owners if hasattr(each, "set_epoch") or not _is_torchs(each)))
+        self.memory = Memory(*(each for each in owners if hasattr(each, "set_epoch") or not is_torchs(each)))
         self.active = False  # an epoch has begun and not ended
         self.done = False  # it has no more batches
         self.consumed = 0

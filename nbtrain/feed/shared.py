@@ -11,8 +11,8 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from .. import rng
-from ..errors import ConfigError
-from .base import STAND_IN, Feed, Item
+from ..errors import ConfigError, warn
+from .base import STAND_IN, Feed, Item, is_torchs
 from .dealing import Dealer
 from .identity import digest
 from .indexed import IndexedFeed, LoaderFeed
@@ -24,6 +24,12 @@ from ..world import World
 __all__ = ['SharedFeed']
 
 # %% ../../nbs/feed/shared.ipynb #6e5fec3a
+_TAKEN_AS_SPLIT = (
+    "This stream gives each rank other batches, so it is taken to be split already. If it only shuffles or augments, "
+    "every rank now trains on all of it: split it by rank, or give it a length."
+)
+
+
 class SharedFeed(Feed):
     "This rank's part of `inner`. Its counters are those of the rounds, and are the same on all ranks."
 
@@ -42,6 +48,8 @@ class SharedFeed(Feed):
             )
         if isinstance(inner, IndexedFeed) and self.split == "dealt":
             inner.dealer = self.dealer
+        # The length of a sampler of the user's own may be an estimate.
+        self._is_counted = self.split == "dealt" and all(map(is_torchs, inner.owners))
 
     @property
     def length(self) -> int | None:
@@ -71,11 +79,19 @@ class SharedFeed(Feed):
             items += news
             if len(set(self.world.gather("comparing the batches", tuple(digest(batch) for batch, _ in news)))) > 1:
                 self.split = "own"
+                if self.epoch and self.inner.length is None:
+                    warn(_TAKEN_AS_SPLIT)
                 return items + self.inner.take(rounds - len(items))
         return items[self.world.rank :: self.world.size]
 
+    def _is_far_from_the_end(self, count: int) -> bool:
+        return self._is_counted and self.consumed + count < (self.inner.length or 0) // self.world.size - 1
+
     def take(self, count: int) -> list[Item]:
         items = self._my_turns(count) if self.split == "skipped" else self.inner.take(count)
+        if self._is_far_from_the_end(count):  # so there is nothing to ask the others
+            self.consumed += count
+            return items
         counts, ends = zip(*self.world.gather("the next batches", (len(items), self.inner.done)))
         if min(counts) < (most := max(counts)):
             lender = counts.index(most)

@@ -5,6 +5,7 @@
 # %% ../../nbs/launching/index.ipynb #f3bbe586
 from __future__ import annotations
 
+import linecache
 import os
 import signal
 import tempfile
@@ -102,7 +103,8 @@ def launch(
     if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
         return fn(*args)  # torchrun has started the processes already
     try:
-        job = pack((fn, args, shell() is not None))
+        cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}  # for tracebacks
+        job = pack((fn, args, cells, shell() is not None))
     except Exception as error:
         raise ConfigError(
             f"The function, or something that it uses, cannot be sent to another process. {headline(error)}\n"

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import faulthandler
+import linecache
 import os
 import pickle
 import signal
@@ -55,7 +56,8 @@ def _work(folder: Path, rank: int) -> Outcome:
     group = None
     try:
         group = group_of_job(dist.FileStore(str(folder / "store"), -1))
-        function, arguments, has_panels = pickle.loads((folder / "job").read_bytes())
+        function, arguments, cells, has_panels = pickle.loads((folder / "job").read_bytes())
+        linecache.cache.update(cells)
         if not rank:
             relays.append(partial(Relay, folder / "view", has_panels))
         value = function(*arguments)

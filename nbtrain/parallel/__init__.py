@@ -75,6 +75,11 @@ def make_engine(
     with world.together("making a trainer"):
         if isinstance(modules[0], nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ConfigError("Give the trainer your own module, without the wrapper: it sees to the ranks itself.")
+        gpus = world.gather(
+            "comparing the devices", device.type == "cuda" and str(torch.cuda.get_device_properties(device).uuid)
+        )
+        if all(gpus) and len(set(gpus)) < world.size:
+            raise ConfigError('Two ranks are on one GPU. Use device="auto", which gives each its own.')
         differences = disagreements(world.gather("comparing the models", outline_of(modules)))
         if shards:
             from nbtrain.parallel.fsdp import Shards, engine_of

@@ -5,6 +5,7 @@
 # %% ../../nbs/parallel/fsdp.ipynb #956a8972
 from __future__ import annotations
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -107,7 +108,9 @@ class Shards(Team):
         self, world: Group, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer], device: torch.device
     ) -> None:
         super().__init__(world, modules)
-        if device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        if (
+            device.type == "cpu" and torch.__version__ < "2.13"
+        ):  # on gloo, 2.7 sums the gradients where it should average
             raise ConfigError(
                 f'torch {torch.__version__} cannot shard on the CPU. Use parallel="ddp", or a later torch.'
             )
@@ -117,10 +120,15 @@ class Shards(Team):
         before: dict[str, Any] = dict(self._root.named_parameters())
         if scalars := [name.split(".", 2)[2] for name, parameter in before.items() if not parameter.ndim]:
             raise ConfigError(f"FSDP cannot shard {scalars[0]}, which has no dimensions. Give it the shape [1].")
+        if any(parameter.is_meta for parameter in before.values()):
+            raise ConfigError("This model is on the meta device. Shard it with fully_shard, and give it values, first.")
         meshes = [parameter.device_mesh for parameter in before.values() if is_sharded(parameter)]
         self.mesh = meshes[0] if meshes else init_device_mesh(device.type, (world.size,))
         for block in [*(() if meshes else blocks_of(modules[0])), self._root]:
             self._shard(block, device)
+        self._ran: list[int] = []  # the blocks of this forward pass
+        for number, block in enumerate(each for each in self._root.modules() if isinstance(each, FSDPModule)):
+            block.register_forward_pre_hook(torch.compiler.disable(lambda *_, n=number: self._ran.append(n)))
         for optimizer in optimizers:
             _move_over(optimizer, {before[name]: parameter for name, parameter in self._root.named_parameters()})
         model = modules[0]
@@ -146,9 +154,16 @@ class Shards(Team):
             self._root.reshard()  # between passes, the model's parameters are those that the optimizer has
 
     def forward(self, function: Callable[..., T], *arguments: Any) -> T:
+        self._ran.clear()
         self.world.gather("a forward pass")  # the last chance to hear of an error
         with self.world.reducing(), _explained():
-            return self._call(function, *arguments)
+            result = self._call(function, *arguments)
+        if len(set(self.world.gather("the blocks that ran", zlib.crc32(repr(self._ran).encode())))) > 1:
+            raise ConfigError(
+                "The ranks ran different blocks of the sharded model, so each got the wrong parameters. For layers "
+                'dropped at random, draw from a generator that is seeded alike on all ranks; or use parallel="ddp".'
+            )
+        return result
 
     def backward(self, loss: Any, optimizer: Optimizer, is_last: bool, counts: bool) -> None:
         if not getattr(loss, "requires_grad", False):

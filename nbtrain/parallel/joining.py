@@ -63,6 +63,8 @@ def _start(store: Any, timeout: float) -> None:
             f"RANK and WORLD_SIZE are set, but this process could not meet the others: {error}\n"
             "Start them all with torchrun or launch; to train here alone, use parallel=False."
         ) from error
+    if (gpu := int(os.environ.get("LOCAL_RANK", 0))) < torch.cuda.device_count():
+        torch.cuda.set_device(gpu)  # before the program's own .cuda() can put every rank on the first
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
 

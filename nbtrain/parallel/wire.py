@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import traceback
 from contextlib import suppress
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -56,6 +57,8 @@ class Packer(cloudpickle.Pickler):
         # Such as torch.backends.cudnn, which cloudpickle knows only as an object that it cannot pickle.
         if isinstance(thing, ModuleType) and type(thing) is not ModuleType and sys.modules.get(thing.__name__) is thing:
             return importlib.import_module, (thing.__name__,)
+        if isinstance(thing, CodeType):  # with the name of its cell, for tracebacks
+            return marshal.loads, (marshal.dumps(thing),)
         if is_sharded(thing):
             raise TypeError("a sharded tensor has only the rows of one rank")
         is_dense = type(thing) is torch.Tensor and thing.layout == torch.strided and not thing.is_nested
