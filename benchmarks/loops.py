@@ -44,6 +44,6 @@ def default(model: nn.Module, data: Any, epochs: int, device: str, **options: An
     Trainer(model, F.cross_entropy, device=device, **options).fit(data, epochs=epochs)
 
 
-def like_for_like(model: nn.Module, data: Any, epochs: int, device: str) -> None:
+def like_for_like(model: nn.Module, data: Any, epochs: int, device: str, **options: Any) -> None:
     """The optimizer of `plain`, so that what is left is the cost of the guard, the history and the rest."""
-    default(model, data, epochs, device, optimizer=adamw(model.to(device)))
+    default(model, data, epochs, device, optimizer=adamw(model.to(device)), **options)

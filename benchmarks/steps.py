@@ -65,10 +65,11 @@ def defaults(setting: Setting) -> Section:
 def like(setting: Setting) -> Section:
     """The same optimizer and ready-made batches: what the safeguards cost"""
     entrants: dict[str, loops.Loop] = {PLAIN: loops.plain, OURS: loops.like_for_like}
+    unguarded = {MLP_256: {f"{OURS}, guard off": partial(loops.like_for_like, on_nonfinite="ignore")}}
     lines: list[list[str]] = []
     targets = []
     for workload, limit in {MLP_64: None, MLP_256: 1.10, CNN: 1.02, TRANSFORMER: 1.02}.items():
-        costs = race(setting, workload, workload.ready_made(setting.device), entrants, 7)
+        costs = race(setting, workload, workload.ready_made(setting.device), entrants | unguarded.get(workload, {}), 7)
         lines += rows(workload.name, costs)
         targets += [Target.at_most(f"Like for like: {workload.name}", limit, Spread.of(ratios(costs)))] if limit else []
     return Section("Like for like", table(HEADER, lines), targets)

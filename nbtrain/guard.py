@@ -87,11 +87,6 @@ class Buffers:
 Learned = list[tuple[str, str, torch.Tensor]]  # each tensor, after its name and its kind
 
 
-def learned_by(model: nn.Module, optimizers: Mapping[str, Any]) -> Learned:
-    "The weights, buffers and optimizer state, not copied."
-    return list(_learned(model, optimizers))
-
-
 def _learned(model: nn.Module, optimizers: Mapping[str, Any]) -> Iterator[tuple[str, str, torch.Tensor]]:
     names = names_of(model)
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -102,6 +97,11 @@ def _learned(model: nn.Module, optimizers: Mapping[str, Any]) -> Iterator[tuple[
             for key, tensor in moments.items() if isinstance(moments, dict) else ():
                 if isinstance(tensor, torch.Tensor):
                     yield names.get(parameter, "a parameter"), f"optimizer state ({key})", local(tensor)
+
+
+def learned_by(model: nn.Module, optimizers: Mapping[str, Any]) -> Learned:
+    "The weights, buffers and optimizer state, or this rank's part of them, not copied."
+    return list(_learned(model, optimizers))
 
 
 def nonfinite_counts(learned: Learned) -> dict[tuple[str, str], int]:
