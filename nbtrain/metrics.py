@@ -113,7 +113,7 @@ class WholeSet:
         function: Callable[..., Any],  # such as scikit-learn's `f1_score`
         of: str = "classes",  # what to pass: "classes" or "probabilities" (from logits), or the bare "outputs"
         higher_is_better: bool | None = None,  # needed if the metric is to be ranked
-        ignore_index: int = -100,  # class targets that do not count
+        ignore_index: int = -100,  # class targets that do not count; it is not taken from the loss
         **options: Any,  # for `function`
     ) -> None:
         self.function, self.of = function, choose("of", of, ("classes", "probabilities", "outputs"))
@@ -130,8 +130,11 @@ class WholeSet:
 
     def _predict(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if logits.numel() == targets.numel():  # a yes or no for each logit
-            logits, targets = logits.reshape(targets.shape).squeeze(-1), targets.squeeze(-1)
-            logits, targets = torch.atleast_1d(logits, targets)
+            if logits.ndim < 2 or logits.shape[1] == 1:  # one label, for each sample or each pixel
+                counts = targets.flatten() != self.ignore_index
+                logits, targets = logits.flatten()[counts], targets.flatten()[counts]
+            else:
+                logits, targets = logits.reshape(targets.shape).squeeze(-1), targets.squeeze(-1)
             return targets, (logits > 0).long() if self.of == "classes" else logits.float().sigmoid()
         counts = targets != self.ignore_index
         logits, targets = _classes_last(logits, targets, None)[counts].float(), targets[counts]

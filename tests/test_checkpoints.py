@@ -312,3 +312,18 @@ def test_a_failure_in_on_train_end_is_in_the_record(tmp_path):
         make_trainer(dir=tmp_path, callbacks=[PauseAt(0, "on_train_end", OSError)]).fit(batches(), epochs=1)
     assert load_run(tmp_path).status == "failed"
     assert make_trainer(dir=tmp_path, resume=True).fit(batches(), epochs=1).history["step"] == [5]
+
+
+def test_a_history_that_went_through_an_editor(tmp_path):
+    logger = DebugCallback("on_valid_end", lambda state: state.log("a, b", 1))
+    run = make_trainer(dir=tmp_path).fit(batches(), batches(seed=1), epochs=1, callbacks=[logger])
+    path = run.dir / "history.csv"
+    text = path.read_bytes().decode()
+    spaced = text.replace(",", ", ").replace(",  ", ", ")
+    for edited in (spaced, text.replace("\r\n", "\r"), text.rstrip(), f"\ufeff{text}", f"\n{text}\n,,\n"):
+        path.write_bytes(edited.encode())
+        assert load_run(tmp_path).history == run.history
+    for edited in (text.partition("\n")[2], text.replace("step,key,value", "value,key,step")):
+        path.write_bytes(edited.encode())
+        with pytest.raises(CheckpointError, match=r"Line 1 .* not step,key,value"):
+            load_run(tmp_path)

@@ -124,3 +124,10 @@ def test_the_plot_and_the_panel():
     for figure in (stats.plot(), stats.panel(None)):
         assert [len(axes.lines) for axes in figure.axes[:5]] == [5, 5, 1, 3, 3]
         assert list(figure.axes[3].lines[0].get_ydata()) == list(stats["gradient"]["0"])
+
+
+@pytest.mark.parametrize("layers, expected", [("*", ["0", "1"]), ("0.*", ["0.0", "0.1"]), ("", ["model"])])
+def test_layers_are_named_as_for_the_other_callbacks(layers, expected):
+    model = nn.Sequential(nn.Sequential(nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 4)), nn.Linear(4, 3))
+    fit(model, stats := LayerStats(layers=layers), steps=1)
+    assert list(stats["std"]) == expected

@@ -539,3 +539,11 @@ def test_what_does_not_go_together_is_refused():
     model = toy_model()
     with pytest.raises(ConfigError, match="does not hold 0.weight"):
         make_trainer(model, optimizer=sgd(model[4]), preflight=False).fit(DATA, epochs=2, callbacks=[Unfreeze("0")])
+
+
+def test_a_metric_watched_by_its_bare_name_is_refused_before_any_step():
+    trainer = make_trainer(metrics={"err": lambda outputs, targets: 0.5}, monitor=Best("err", mode="min"))
+    before = copy.deepcopy(trainer.model.state_dict())
+    with pytest.raises(ConfigError, match="Did you mean 'valid/err'"):
+        trainer.fit(DATA, VALID, epochs=2, callbacks=[EMA(0.9)])
+    assert_same(before, trainer.model.state_dict())

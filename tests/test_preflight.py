@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -24,10 +25,14 @@ from nbtrain import (
     NonFiniteError,
     PreflightError,
     StepError,
+    Trainer,
+    accuracy,
     load_run,
     one_cycle,
 )
 from nbtrain.callback import HOOKS
+from nbtrain.callbacks import LayerStats
+from nbtrain.metrics import WholeSet
 from nbtrain.preflight import (
     CheckResult,
     Preflight,
@@ -335,3 +340,63 @@ def test_labels_alone():
     assert label_range().run([[0.5, 1], [0.1, 7]], PreflightContext(label_range=(0, 2))).details["places"] == [(1, 1)]
     assert label_balance(3).run(pd.Series(list("aaaab"))).details == {"counts": {0: 4, 1: 1}}
     assert label_balance().run(np.zeros(5)).is_problem and not label_balance().run([0, 1] * 5).is_problem
+
+
+def test_a_callback_that_only_watches_does_not_excuse_a_nan():
+    x, y = toy_data()
+    x[7, 1] = math.nan
+    with pytest.raises(PreflightError, match="no_nan_values"):
+        make_trainer(preflight=True).fit(Batches(x, y, batch_size=8), epochs=1, callbacks=[LayerStats()])
+
+
+def hidden_ignore(outputs, targets):
+    return F.cross_entropy(outputs, targets, ignore_index=255)
+
+
+@pytest.mark.parametrize(
+    "loss, metric, warns",
+    [
+        (hidden_ignore, accuracy, True),
+        (hidden_ignore, partial(accuracy, ignore_index=255), False),
+        (hidden_ignore, lambda outputs, targets: 0.5, False),
+        (nn.CrossEntropyLoss(ignore_index=255), accuracy, False),
+        (nn.CrossEntropyLoss(ignore_index=255), WholeSet(lambda y, p: (y == p).mean()), True),
+        (nn.CrossEntropyLoss(ignore_index=255), WholeSet(lambda y, p: (y == p).mean(), ignore_index=255), False),
+    ],
+)
+def test_a_metric_that_counts_what_the_loss_ignores(loss, metric, warns):
+    x, y = toy_data()
+    y[::5] = 255
+    trainer = Trainer(toy_model(), loss, metrics={"acc": metric}, preflight=Preflight([dry_run.metrics]))
+    found = [result.message for result in trainer.check(Batches(x, y, batch_size=8)).problems]
+    assert found == ["The loss leaves out targets of 255, but they are counted in acc."] * warns
+
+
+def test_an_ignore_index_that_the_loss_was_not_given():
+    x, y = toy_data()
+    y[::5] = 255
+    with pytest.raises(PreflightError, match="make it the loss's ignore_index"):
+        make_trainer(preflight=True).fit(Batches(x, y, batch_size=8), epochs=1)
+
+
+class Smoothing(nn.Linear):
+    def forward(self, x, adjacency=None):
+        return super().forward(x if adjacency is None else adjacency @ x)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_batch_with_a_sparse_tensor(layout):
+    x, y = toy_data()
+    graph = [(x, torch.eye(len(x)).to_sparse(layout=layout), y)]
+    run = Trainer(Smoothing(4, 3), F.cross_entropy, seed=0, progress=False).fit(graph, steps=2)
+    assert run.status == "finished" and run.preflight["no_nan_values"].status == "passed"
+
+
+def test_one_graph_in_both_splits_overlaps_only_where_both_have_labels():
+    x, y = toy_data()
+    node, trainer = torch.arange(len(y)), Trainer(Smoothing(4, 3), F.cross_entropy)
+    train = [(x, y.masked_fill(node >= 50, -100))]
+    assert trainer.check(train, [(x, y.masked_fill(node < 50, -100))])["split_overlap"].status == "passed"
+    found = trainer.check(train, [(x, y.masked_fill(node < 40, -100))])["split_overlap"]
+    assert found.details["rows"] == list(range(40, 50))

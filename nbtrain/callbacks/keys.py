@@ -24,8 +24,11 @@ class KeyCheck(Callback):
         self.missing, self.may_come_later, self.is_checked = list(dict.fromkeys(keys)), may_come_later, False
 
     def refuse_early(self, has_validation: bool, metrics: Collection[str]) -> None:
-        "Before the fit: without validation data, its loss and metrics will not be there."
+        "Before the fit: the loss and the metrics never go by their bare names, and `valid/` needs validation data."
         for key in self.missing:
+            if key in ("loss", *metrics):
+                full = f"{'valid' if has_validation else 'train'}/{key}"
+                raise ConfigError(f"{key!r} is watched, but that does not say on which data. Did you mean {full!r}?")
             if not has_validation and key in [f"valid/{name}" for name in ("loss", *metrics)]:
                 there = suggest(key, [f"train/{name}" for name in ("loss", *metrics)])
                 raise ConfigError(f"{key!r} is watched, but this fit has no validation data to produce it. {there}")

@@ -19,7 +19,8 @@ from ..errors import ConfigError, choose, suggest
 from ..state import State
 
 # %% auto #0
-__all__ = ['check_names', 'modules_named', 'parameters_named', 'within', 'optimizers_of', 'declared', 'Part', 'Carried']
+__all__ = ['check_names', 'plain_name', 'modules_named', 'parameters_named', 'within', 'optimizers_of', 'declared', 'Part',
+           'Carried']
 
 # %% ../../nbs/callbacks/kit.ipynb #6465ebf7
 def check_names(owner: str, names: Sequence[Any]) -> tuple[str, ...]:
@@ -33,6 +34,11 @@ def _parts(name: str) -> list[str]:
     return [part for part in name.split(".") if part not in ("", "_orig_mod")]
 
 
+def plain_name(name: str) -> str:
+    "A module's `name` without what `torch.compile` adds to it."
+    return ".".join(_parts(name))
+
+
 def _pick(named: Mapping[str, Any], patterns: Sequence[str], model: nn.Module, deep: bool) -> list[Any]:
     found: dict[int, Any] = {}
     for pattern in patterns:
@@ -42,7 +48,7 @@ def _pick(named: Mapping[str, Any], patterns: Sequence[str], model: nn.Module, d
         )
         matches = [name for name in sized if all(map(fnmatchcase, _parts(name), wanted))]
         if not matches:
-            choices = [".".join(_parts(name)) for name, _ in model.named_modules() if _parts(name)]
+            choices = [plain_name(name) for name, _ in model.named_modules() if _parts(name)]
             what = "parameters" if deep else "module"
             raise ConfigError(f"The model has no {what} at {pattern!r}. {suggest(pattern, choices)}")
         found |= {id(named[name]): named[name] for name in matches}
@@ -52,7 +58,7 @@ def _pick(named: Mapping[str, Any], patterns: Sequence[str], model: nn.Module, d
 def modules_named(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
     "The modules that `names` match."
     modules = model.named_modules(remove_duplicate=False)
-    return _pick({".".join(_parts(name)): module for name, module in modules}, names, model, deep=False)
+    return _pick({plain_name(name): module for name, module in modules}, names, model, deep=False)
 
 
 def parameters_named(model: nn.Module, names: Sequence[str]) -> list[nn.Parameter]:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +16,7 @@ import torch
 from torch import nn
 
 from ..callback import Callback
+from .kit import check_names, modules_named, plain_name
 from ..checks import arrays
 from ..devices import read
 from ..display.charts import Chart, Curve, thin
@@ -121,15 +121,12 @@ def _curve(series: Series, label: str) -> Curve:
 
 # %% ../../nbs/callbacks/layer_stats.ipynb #3a51942e
 def _chosen(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, tuple[nn.Module, list[nn.Parameter]]]:
-    modules = {name.replace("_orig_mod.", "") or "model": module for name, module in model.named_modules()}
+    modules = {plain_name(name) or "model": module for name, module in model.named_modules()}
     if patterns is None:
         own = {name: (module, [*module.parameters(recurse=False)]) for name, module in modules.items()}
         return {name: (module, weights) for name, (module, weights) in own.items() if weights or not module._modules}
-    for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in modules):
-            raise ConfigError(f"LayerStats found no layer called {pattern!r}. {suggest(pattern, modules)}")
-    names = [name for name in modules if any(fnmatchcase(name, pattern) for pattern in patterns)]
-    return {name: (modules[name], [*modules[name].parameters()]) for name in names}
+    named = set(modules_named(model, patterns))
+    return {name: (module, [*module.parameters()]) for name, module in modules.items() if module in named}
 
 
 class LayerStats(Callback):
@@ -140,11 +137,10 @@ class LayerStats(Callback):
     def __init__(
         self,
         every: int = 20,  # steps between samples
-        layers: str | Sequence[str] | None = None,  # names or patterns, such as "blocks.?"; by default the innermost
+        layers: str | Sequence[str] | None = None,  # modules' names, such as "blocks.*"; by default the innermost
     ) -> None:
-        self.every, self.layers = positive("every", every), [layers] if isinstance(layers, str) else layers
-        if self.layers is not None and not (self.layers and all(isinstance(each, str) for each in self.layers)):
-            raise ConfigError('layers= takes names from model.named_modules(), or patterns such as "blocks.?".')
+        self.every, names = positive("every", every), [layers] if isinstance(layers, str) else layers
+        self.layers = None if names is None else check_names("LayerStats(layers=...)", names)
         self.history = History()  # by "key/layer"
         self._watched: dict[str, tuple[nn.Module, list[nn.Parameter]]] = {}
         self._handles: list[Any] = []

@@ -8,9 +8,9 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 import time
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ __all__ = ['FACTS', 'RECORD_FILES', 'Recorder', 'read_facts', 'stored_status', '
 # %% ../../nbs/checkpoint/record.ipynb #0e19bbe3
 FACTS = ("name", "status", "reason", "id", "parent", "monitor", "keeps_best", "settings", "preflight")
 RECORD_FILES = ("run.json", "history.csv", "metrics.csv", "events.jsonl")
+_HEADER = ("step", "key", "value")
 
 
 def _as_text(key: str) -> str:
@@ -65,7 +66,7 @@ class Recorder(Callback):
     def flush(self, state: State) -> None:
         "Bring the tables and the events up to date."
         is_first, written, history = self._written is None, self._written or {}, state.history
-        rows: list[Any] = [("step", "key", "value")] * is_first
+        rows: list[Any] = [_HEADER] * is_first
         for key, series in history.items():
             start, text = written.get(key, 0), _as_text(key)
             rows += [(step, text, value) for step, value in zip(series.steps[start:], series.values[start:])]
@@ -112,9 +113,10 @@ class Recorder(Callback):
             self.describe(state)
 
 # %% ../../nbs/checkpoint/record.ipynb #9a09ff92
-def _whole_lines(path: Path, ending: str) -> str:
-    text = path.read_bytes().decode(errors="replace") if path.exists() else ""
-    return text[: text.rfind(ending) + len(ending)] if ending in text else ""
+def _whole_lines(path: Path, is_complete: bool) -> str:
+    text = path.read_bytes().decode("utf-8-sig", errors="replace") if path.exists() else ""
+    ending = "\r" if re.match(r"[^\r\n]*\r[^\n]", text) else "\n"
+    return text if is_complete else text[: text.rfind(ending) + 1]
 
 
 def read_facts(folder: Path) -> dict[str, Any]:
@@ -140,16 +142,23 @@ def stored_status(folder: Path) -> str | None:
 def read_record(folder: Path) -> tuple[History, list[dict[str, Any]]]:
     "The history and the events of the fit in `folder`."
     history, path = History(), folder / "history.csv"
-    rows = csv.reader(io.StringIO(_whole_lines(path, "\n"), newline=""))
+    is_complete = stored_status(folder) in ("finished", "stopped", "interrupted")
+    text = _whole_lines(path, is_complete)
+    is_spaced = bool(re.match(r"[^\r\n]*(, | ,)", text.lstrip()))  # or else a space is part of the key
+    rows = csv.reader(io.StringIO(text, newline=""), skipinitialspace=is_spaced)
+    filled = (row for row in rows if "".join(row).strip())
     try:
-        for row in islice(rows, 1, None):
-            if any(row):
-                step, key, value = row
-                history.add(key.removeprefix("'"), int(step), float(value or "nan"))
+        if (header := next(filled, None)) and tuple(cell.strip().lower() for cell in header) != _HEADER:
+            raise ValueError("the file must begin with those three names")
+        for step, key, value in filled:
+            key = key.strip(" ") if is_spaced else key
+            history.add(key.removeprefix("'"), int(step), float(value.strip() or "nan"))
     except (ValueError, csv.Error) as error:
         raise CheckpointError(f"Line {rows.line_num} of {path} is not step,key,value: {error}", path) from error
     path = folder / "events.jsonl"
     try:
-        return history, [json.loads(line) for line in _whole_lines(path, "\n").split("\n") if line.strip()]
+        return history, [
+            json.loads(line) for line in re.split("[\r\n]", _whole_lines(path, is_complete)) if line.strip()
+        ]
     except ValueError as error:
         raise CheckpointError(f"{path} is damaged: {error}", path) from error

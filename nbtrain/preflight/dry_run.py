@@ -5,8 +5,11 @@
 # %% ../../nbs/preflight/dry_run.ipynb #727d488b
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any
 
 from torch.nn.parameter import is_lazy
@@ -14,12 +17,13 @@ from torch.nn.parameter import is_lazy
 from ..checkpoint.keeper import Checkpoints, Snapshots
 from ..checkpoint.plain import encode
 from ..errors import CheckpointError, DatasetError, NonFiniteError, TrainingError, listed, step_error
+from ..metrics import WholeSet
 from .check import CheckType, PreflightContext, preflight_check
 from .machine import free_disk_mb
 from .probe import Probe
 from .report import CheckResult, Status
 from .sample import CannotApply
-from .trial import all_finite
+from .trial import Trial, all_finite
 from .undo import is_dense
 from ..shards import is_sharded
 from ..tally import Tally
@@ -116,6 +120,30 @@ def validation_step(data: Any, context: PreflightContext) -> CheckResult:
     return CheckResult.passed("A validation step works.")
 
 
+def _ignored_by(metric: Any, told: int) -> int | None:
+    "The label that a built-in `metric` leaves out, when the trainer takes the loss's to be `told`."
+    if isinstance(metric, WholeSet):
+        return None if metric.of == "outputs" else metric.ignore_index
+    function, options = (metric.func, metric.keywords) if isinstance(metric, partial) else (metric, {})
+    return options.get("ignore_index", told) if hasattr(function, "ratio") else None
+
+
+def _counts_ignored(metrics: Mapping[str, Any], trial: Trial) -> CheckResult | None:
+    "The finding, if a built-in metric was not told of labels that the loss leaves out."
+    for result, call in product(trial.results, trial.watcher.calls):
+        ignored = call.options.get("ignore_index", -100)
+        if ignored == -100 or call.target is None or not is_dense(result.targets):
+            continue
+        names = [name for name, metric in metrics.items() if _ignored_by(metric, result.ignore_index) == -100]
+        if names and call.target.flatten().equal(result.targets.flatten().to(call.target)):
+            return CheckResult.warning(
+                f"The loss leaves out targets of {ignored}, but they are counted in {listed(names)}.",
+                repair=f"Tell the metric too: partial(accuracy, ignore_index={ignored}), or "
+                f"WholeSet(..., ignore_index={ignored}).",
+            )
+    return None
+
+
 @preflight_check(check_type=CheckType.CONFIGURATION)
 def metrics(data: Any, context: PreflightContext) -> CheckResult:
     "Every metric gives a number."
@@ -139,7 +167,8 @@ def metrics(data: Any, context: PreflightContext) -> CheckResult:
                 tally.commit()
                 is_final = number + 1 == sample.batches
                 tally.compute()
-                return CheckResult.passed(f"These work: {listed(list(probe.loop.metrics))}.")
+                finding = _counts_ignored(probe.loop.metrics, trial)
+                return finding or CheckResult.passed(f"These work: {listed(list(probe.loop.metrics))}.")
             except TrainingError as error:
                 failure = error
                 if is_final:

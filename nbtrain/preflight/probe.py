@@ -63,6 +63,7 @@ def _twin(updater: Updater) -> Updater:
 
 
 _EDITING = ("on_batch_begin", "after_outputs", "after_losses", "on_backward_begin")
+_ONLOOKERS = ("nbtrain.callbacks.layer_stats",)  # these listen at those hooks, and change nothing
 _PREPARING = ("on_train_begin", "on_epoch_begin")
 SECONDS = 8.0  # of running the model, after which further probes are skipped
 
@@ -90,8 +91,10 @@ class Probe:
         self.leak = 0.0  # see `leak_between_ranks`
         self._samples: dict[int, Any] = {}
         listeners, callbacks = self.loop.hooks.listeners, self.loop.hooks.callbacks
-        self.edits_batches = bool(listeners["on_batch_begin"])
-        self.is_edited = any(listeners[hook] for hook in _EDITING)  # the fit will not run what the probe runs
+        editors = {name for name, each in callbacks.items() if type(each).__module__ not in _ONLOOKERS}
+        self.edits_batches = any(name in editors for name, _ in listeners["on_batch_begin"])
+        # Whether the fit may not run what the probe runs.
+        self.is_edited = any(name in editors for hook in _EDITING for name, _ in listeners[hook])
         theirs = {name for name, each in callbacks.items() if not type(each).__module__.startswith("nbtrain.")}
         self.is_prepared = any(name in theirs for hook in _PREPARING for name, _ in listeners[hook])
         ours = ("nbtrain.checkpoint", "nbtrain.display", "nbtrain.callbacks.keys", "nbtrain.callbacks.early_stopping")

@@ -47,7 +47,10 @@ def _out_of_range(sample: Sample, found: Found, limits: Any, training: bool) -> 
     message = (
         f"{counted(found.count, 'value')} outside {limits[0]:g} to {limits[1]:g} in {sample.name(found.path)}{where}"
     )
-    repair = "Number the classes from 0, and give the last layer one output for each; mark unlabelled ones as -100."
+    repair = (
+        "Number the classes from 0, and give the last layer one output for each. "
+        "If a value means no label, make it the loss's ignore_index (by default -100)."
+    )
     return CheckResult.failed(f"{message}, {places(sample, found)}.", {"places": found.places}, repair)
 
 

@@ -35,7 +35,9 @@ def tensors_of(batch: Any) -> dict[str, torch.Tensor]:
     for path, leaf in leaves(batch):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
             leaf = torch.from_numpy(leaf.astype(np.float64 if leaf.dtype.kind == "f" else np.int64))
-        if isinstance(leaf, torch.Tensor) and is_dense(leaf := leaf.detach().as_subclass(torch.Tensor)) and leaf.ndim:
+        if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested:  # these cannot be cast
+            continue
+        if is_dense(leaf := leaf.detach().as_subclass(torch.Tensor)) and leaf.ndim:
             found[path] = leaf
     return found
 

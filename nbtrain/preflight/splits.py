@@ -28,8 +28,15 @@ from .sample import CannotApply, Sample, spread
 __all__ = ['split_overlap', 'split_scale', 'input_scale', 'constant_inputs']
 
 # %% ../../nbs/preflight/splits.ipynb #249b2210
+def _unlabelled(sample: Sample) -> list[Any]:
+    "The rows whose one label is -100."
+    chunks = sample.chunks(sample.target) if sample.target else ()
+    labels = ((own, values) for own, values in chunks if values.shape == (len(own),) and values.dtype == torch.int64)
+    return [own[row] for own, values in labels for row in (values == -100).nonzero().flatten().tolist()]
+
+
 def _hashes(sample: Sample, paths: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    "A hash of each row that was seen, and the rows. Of vast data, only some chunks are hashed."
+    "A hash of each row that was seen and counts, and the rows. Of vast data, only some chunks are hashed."
     every = 1 + sample.seen * sum(min(4_096, sample.columns[path][0].numel()) for path in paths) // 2**27
     total: Any = 0
     for salt, path in enumerate(paths):
@@ -44,7 +51,11 @@ def _hashes(sample: Sample, paths: list[str]) -> tuple[np.ndarray, np.ndarray]:
             hashes.append(bits.numpy().astype(np.uint32).astype(np.uint64) @ weights)
             rows.append(np.arange(own.start, own.stop) if isinstance(own, range) else np.asarray(own))
         total = total + np.concatenate(hashes)
-    return total, np.concatenate(rows)
+    seen = np.concatenate(rows)
+    counts = ~np.isin(seen, _unlabelled(sample))
+    if not counts.any():
+        raise CannotApply("No row has a label.")
+    return total[counts], seen[counts]
 
 
 def _shared_indices(train: Sample, valid: Sample) -> np.ndarray:
