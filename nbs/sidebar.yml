@@ -81,6 +81,7 @@ website:
               - testing.ipynb
           - section: Front door
             contents:
+              - arguments.ipynb
               - assembly.ipynb
               - fitting.ipynb
               - resuming.ipynb

@@ -194,12 +194,10 @@ def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
     loop = Loop(
         state, hooks, job.budget, feed, job.valid, valid_every, setup.metrics, monitor, schedules, lends_rates, stride
     )
-    given = {name: getattr(setup, name) for name in ("precision", "seed", "train_metrics", "monitor")} | {
-        "start": job.start
-    }
-    job.settings = job.settings or settings_of_fit(
-        loop, schedule=job.schedule if callable(job.schedule) else None, **given
-    )
+    if not job.settings:
+        given = {name: getattr(setup, name) for name in ("precision", "seed", "train_metrics", "monitor")}
+        factory = job.schedule if callable(job.schedule) else None
+        job.settings = settings_of_fit(loop, schedule=factory, **given, start=job.start)
     if isinstance(job.lr, Mapping):  # as it was written, rather than by group
         job.settings["lr"] = describe(job.lr)
     loop.settings, loop.id = job.settings, job.id

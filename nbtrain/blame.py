@@ -234,10 +234,8 @@ def _explain(
     attempt, rows = found[0] if found else (attempts[0], [])
     origin = failed[0][1].origins[0] if failed else None
     if origin:
-        (where, cause), lines = (
-            _cause(origin, attempt.batch, state.model),
-            [f"    {each}" for each in _evidence(origin)],
-        )
+        where, cause = _cause(origin, attempt.batch, state.model)
+        lines = [f"    {each}" for each in _evidence(origin)]
     else:
         where, cause, lines = _unexplained(state, outcomes, loss)
 

@@ -15,7 +15,7 @@ from .errors import ConfigError, warn
 from .tree import leaves
 
 # %% auto #0
-__all__ = ['compile_options', 'Compiled']
+__all__ = ['compile_options', 'Compiled', 'bare_name']
 
 # %% ../nbs/compiling.ipynb #24a48c2b
 def compile_options(compile: Any) -> dict[str, Any] | None:
@@ -46,3 +46,8 @@ class Compiled:
             if len(self._shapes) == 3:
                 warn("The batches vary in shape, so they are compiled anew for any. Resuming may not be bit-exact.")
         return self._graphs[len(self._shapes) == 3](*arguments, **options)
+
+# %% ../nbs/compiling.ipynb #36582ca5
+def bare_name(name: str) -> str:
+    "The `name` of a module, parameter or buffer, as it is without `torch.compile`'s wrappers."
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")

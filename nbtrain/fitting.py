@@ -58,9 +58,8 @@ def load_callbacks(hooks: Dispatcher, checkpoint: Mapping[str, Any]) -> None:
     "Give callbacks their state outside a fit. One that sets itself up in `on_train_begin` may not be ready for it."
     for name in hooks.stateful():
         try:
-            hooks.load_state_dict(
-                {name: clone(checkpoint["callbacks"][name])} if name in checkpoint["callbacks"] else {}
-            )
+            if name in checkpoint["callbacks"]:
+                hooks.load_state_dict({name: clone(checkpoint["callbacks"][name])})
         except EventError as error:
             warn(f"A callback keeps the state that it has: {error.message}")
 
@@ -255,9 +254,8 @@ class Fitter:
                 is_terminated, state.interrupted = map(any, zip(*endings))
         cause = state.error.__cause__ if isinstance(state.error, WorkerError) else state.error
         if is_new and state.step == state.first_step and isinstance(cause, ConfigError | CheckpointError):
-            if (
-                state.dir and not state.rank
-            ):  # a fit that could not start is no run, and must not block the next attempt
+            # A fit that could not start is no run, and must not block the next attempt.
+            if state.dir and not state.rank:
                 clear(state.dir)
         else:
             self._keep(run, job)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from . import rng
+from .compiling import bare_name
 from .copies import clone
 from .errors import ConfigError, NonFiniteError, listed
 from .feed import make_feed
@@ -36,15 +37,11 @@ def _inner(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
 
 
-def _bare(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part != "_orig_mod")
-
-
 def model_state(model: nn.Module) -> dict[str, Any]:
     "`model.state_dict()`, without the prefixes of wrappers."
     own = _inner(model).state_dict()
-    state: Any = OrderedDict((_bare(key), value) for key, value in own.items())
-    state._metadata = {_bare(key): value for key, value in getattr(own, "_metadata", {}).items()}
+    state: Any = OrderedDict((bare_name(key), value) for key, value in own.items())
+    state._metadata = {bare_name(key): value for key, value in getattr(own, "_metadata", {}).items()}
     return state
 
 
@@ -53,14 +50,11 @@ def check_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     own = model_state(model)
     problems = [f"{key} is not in the model" for key in saved if key not in own]
     problems += [f"{key} is not in the checkpoint" for key in own if key not in saved]
-    for key in (key for key, value in own.items() if key in saved and isinstance(value, torch.Tensor)):
-        if (
-            not is_lazy(own[key])
-            and not is_lazy(saved[key])
-            and own[key].numel()
-            and own[key].shape != saved[key].shape
-        ):
-            problems.append(f"{key} was {list(saved[key].shape)} and is now {list(own[key].shape)}")
+    for key, now in own.items():
+        if key not in saved or not isinstance(now, torch.Tensor) or is_lazy(now) or is_lazy(saved[key]):
+            continue
+        if now.numel() and now.shape != saved[key].shape:
+            problems.append(f"{key} was {list(saved[key].shape)} and is now {list(now.shape)}")
     if problems:
         raise ConfigError(f"The checkpoint is of a different model: {listed(problems, 5)}.")
 
@@ -69,7 +63,7 @@ def load_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     "Load what `model_state` gave."
     check_model_state(model, saved)
     own = _inner(model).state_dict()
-    state: Any = OrderedDict((key, like(own[key], saved[_bare(key)])) for key in own)
+    state: Any = OrderedDict((key, like(own[key], saved[bare_name(key)])) for key in own)
     state._metadata = getattr(own, "_metadata", None)
     _inner(model).load_state_dict(state)
 
@@ -152,10 +146,9 @@ class Learner:
                 check_learned(learned_by(self.model, self.optimizers), self.exempt)
         except NonFiniteError as error:
             own = error
-        for found in filter(
-            None, [own] if self.engine.mesh is None else self.world.gather("checking the weights", own)
-        ):
-            raise found
+        for found in [own] if self.engine.mesh is None else self.world.gather("checking the weights", own):
+            if found is not None:
+                raise found
 
     def weights(self) -> dict[str, Any]:
         "What has been learned, not copied."

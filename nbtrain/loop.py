@@ -80,8 +80,9 @@ class Loop:
     def _advance(self) -> None:
         state, feed = self.state, self.feed
         while (turn := self._agree()) is not None:
-            ending = turn[0] or self.budget.is_spent(state, feed)
-            if state.step > self.recorded and (turn[1] or ending):
+            is_stopping, is_due = turn
+            ending = is_stopping or self.budget.is_spent(state, feed)
+            if state.step > self.recorded and (is_due or ending):
                 self._record()
             elif self.judged < self.recorded:
                 self._judge()
@@ -105,11 +106,8 @@ class Loop:
         is_due = not is_paused and state.step > self.recorded and self.valid_every(state)
         if state.world_size > 1:
             pauses, reasons, dues = zip(*state.world.gather("the next step", (is_paused, reason, is_due)))
-            is_paused, reason, is_due = (
-                any(pauses),
-                next((each for each in reasons if each is not None), None),
-                any(dues),
-            )
+            is_paused, is_due = any(pauses), any(dues)
+            reason = next((each for each in reasons if each is not None), None)
             state.interrupted |= is_paused
             state.reason = state.reason if reason is None else reason
         return None if is_paused else (reason is not None, is_due)
@@ -130,19 +128,14 @@ class Loop:
 
     def _require_learning(self) -> None:
         for prefix in (prefix for prefix, had in self.stride.had_gradients.items() if not had):
-            why = (
-                "no parameter of the optimizer got a gradient. Was it made for another model, or is the loss detached?"
-            )
-            if not self.stride.had_weight:
-                why = "every batch weighed zero. Are all targets the ignore index?"
+            why = _NO_GRADIENT if self.stride.had_weight else _NO_WEIGHT
             raise ConfigError(f"Nothing has been trained{prefix and f' in phase {prefix[:-1]!r}'}: {why}")
 
     def _record(self) -> None:
         state = self.state
         state.learner.check()
-        state.learner.engine.verify(
-            [updater.rate * math.prod(state.lr_scale.values()) for updater, _ in self.stride.phases]
-        )
+        scale = math.prod(state.lr_scale.values())
+        state.learner.engine.verify([updater.rate * scale for updater, _ in self.stride.phases])
         seconds = state.elapsed
         if self.valid is None:
             return self._log_point({}, seconds)
@@ -186,11 +179,9 @@ class Loop:
     def _train_values(self) -> dict[str, float]:
         # A stretch with no good step still gets its row, so that the series stay aligned.
         values = {f"{updater.prefix}loss": math.nan for updater, _ in self.stride.phases} | self.tally.compute()
-        return (
-            values
-            if self.tally.totals or "loss" not in values
-            else values | dict.fromkeys(self.tally.metrics, math.nan)
-        )
+        if not self.tally.totals and "loss" in values:
+            values |= dict.fromkeys(self.tally.metrics, math.nan)
+        return values
 
     def run(self) -> None:
         "Train until the fit ends or pauses. However it does, `state.status` and `state.error` tell."
@@ -346,4 +337,6 @@ class Loop:
         rng.restore(checkpoint["rng"], state.learner.generators)
 
 
+_NO_GRADIENT = "no parameter of the optimizer got a gradient. Was it made for another model, or is the loss detached?"
+_NO_WEIGHT = "every batch weighed zero. Are all targets the ignore index?"
 _OF_STATE = ("first_step", "total_steps", "samples_seen", "logs", "events", "lr_scale")

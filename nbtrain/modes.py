@@ -16,7 +16,7 @@ from . import rng
 from .guard import Buffers
 
 # %% auto #0
-__all__ = ['modes_of', 'set_modes', 'start_training', 'looking', 'buffers_kept']
+__all__ = ['modes_of', 'set_modes', 'start_training', 'looking', 'buffers_kept', 'attributes_kept']
 
 # %% ../nbs/modes.ipynb #98ac5a22
 def modes_of(model: nn.Module) -> dict[str, bool]:
@@ -72,3 +72,15 @@ def buffers_kept(*modules: nn.Module) -> Iterator[None]:
         yield
     finally:
         buffers.put_back()
+
+
+@contextmanager
+def attributes_kept(*modules: nn.Module) -> Iterator[None]:
+    "Afterwards, the plain attributes of `modules` and their parts (a counter, a recurrent state) are as they were."
+    attributes = [(part, dict(vars(part))) for module in modules for part in module.modules()]
+    try:
+        yield
+    finally:
+        for part, own in attributes:
+            vars(part).clear()
+            vars(part).update(own)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .compiling import bare_name
 from .copies import clone
 from .errors import ConfigError, listed, suggest
 from .shards import is_sharded, like
@@ -76,7 +77,7 @@ def follow(optimizer: Optimizer, model: nn.Module, known: set[torch.Tensor]) -> 
 # %% ../nbs/optimizers.ipynb #22d292ec
 def names_of(model: nn.Module) -> dict[torch.Tensor, str]:
     "The name of each parameter, as it is without `torch.compile`'s wrappers."
-    return {parameter: name.replace("_orig_mod.", "") for name, parameter in model.named_parameters()}
+    return {parameter: bare_name(name) for name, parameter in model.named_parameters()}
 
 
 def check_rate(lr: Any) -> Any:
@@ -89,7 +90,7 @@ def check_rate(lr: Any) -> Any:
 
 
 def _rates_by_parameter(model: nn.Module, lr: Mapping[str, float]) -> dict[torch.Tensor, float]:
-    named = [(name.replace("_orig_mod.", ""), p) for name, p in model.named_parameters(remove_duplicate=False)]
+    named = [(bare_name(name), p) for name, p in model.named_parameters(remove_duplicate=False)]
     rates: dict[torch.Tensor, float] = {}
     for prefix in sorted(lr.keys() - {"*"}, key=lambda prefix: (len(prefix), prefix)):
         matched = {parameter: lr[prefix] for name, parameter in named if f"{name}.".startswith(f"{prefix}.")}

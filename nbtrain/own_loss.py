@@ -17,12 +17,12 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from .modes import buffers_kept, looking
+from .modes import attributes_kept, buffers_kept, looking
 from .rng import owned
 from .tree import map_leaves
 
 # %% auto #0
-__all__ = ['Criterion', 'Call', 'Watch', 'OwnLoss']
+__all__ = ['Criterion', 'is_classes', 'Call', 'Watch', 'OwnLoss']
 
 # %% ../nbs/own_loss.ipynb #2ca93a1c
 @dataclass
@@ -55,7 +55,8 @@ _LOSSES = {function: inspect.signature(function) for function in (F.cross_entrop
 _MOVES = {"__getitem__", "clone", "contiguous", "flatten", "long", "pad", "reshape", "squeeze", "to", "view"}
 
 
-def _is_labels(value: Any) -> bool:
+def is_classes(value: Any) -> bool:
+    "Whether `value` is a tensor of class numbers, as a cross-entropy takes them."
     return isinstance(value, torch.Tensor) and value.dtype == torch.int64 and value.layout == torch.strided
 
 
@@ -79,8 +80,8 @@ class Watch(TorchFunctionMode):
     def __init__(self, batch: Mapping[str, Any]) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.sources = {id(value): (key, value) for key, value in batch.items() if _is_labels(value)}
-        if _is_labels(labels := batch.get("labels")):  # which may be the very tensor that is the input
+        self.sources = {id(value): (key, value) for key, value in batch.items() if is_classes(value)}
+        if is_classes(labels := batch.get("labels")):  # which may be the very tensor that is the input
             self.sources[id(labels)] = ("labels", labels)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,7 +97,7 @@ class Watch(TorchFunctionMode):
         return result
 
     def _note(self, given: Mapping[str, Any], loss: torch.Tensor) -> None:
-        if _is_labels(labels := given["target"]):
+        if is_classes(labels := given["target"]):
             key = self.sources[id(labels)][0] if id(labels) in self.sources else None
             options = given.get("weight"), given.get("reduction", "mean"), given.get("ignore_index", -100)
             self.calls.append(Call(Criterion(*options, key), given["input"], labels, loss))
@@ -125,18 +126,17 @@ def _rules(call: Call, batch: Mapping[str, Any], model: nn.Module) -> list[Crite
 # %% ../nbs/own_loss.ipynb #ad3a7289
 @contextmanager
 def _traceless(model: nn.Module) -> Iterator[None]:
-    attributes = [(module, dict(vars(module))) for module in model.modules()]  # such as a recurrent state
-    try:
-        with looking(model, generators=owned(model)), buffers_kept(model), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for module, own in attributes:
-            vars(module).clear()
-            vars(module).update(own)
+    with (
+        attributes_kept(model),
+        looking(model, generators=owned(model)),
+        buffers_kept(model),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
 
 
 def _kind(batch: Mapping[str, Any]) -> tuple[Any, ...]:
-    return tuple((key, value.ndim) for key, value in batch.items() if _is_labels(value))
+    return tuple((key, value.ndim) for key, value in batch.items() if is_classes(value))
 
 
 class OwnLoss:
@@ -158,7 +158,9 @@ class OwnLoss:
         if call is None:
             return False
         rules = _rules(call, batch, model)
-        return None if rules[1:] else rules[0] if rules else True  # several fit a batch in which no label counts
+        if len(rules) > 1:  # several fit a batch in which no label counts, so wait for another
+            return None
+        return rules[0] if rules else True
 
     def __call__(
         self, model: nn.Module, batch: Mapping[str, Any], compiled: Any = None

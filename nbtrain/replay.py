@@ -20,7 +20,7 @@ from .callback import Dispatcher
 from .checks import arrays
 from .errors import headline, is_poisoned
 from .learner import Learner
-from .modes import buffers_kept
+from .modes import attributes_kept, buffers_kept
 from .optimizers import parameters_of
 from .state import State
 from .steps import is_row
@@ -29,39 +29,39 @@ from .tree import map_leaves, to_device
 from .update import Updater
 
 # %% auto #0
-__all__ = ['MOST_REPLAYS', 'Outcome', 'replay', 'replay_sharded', 'take_rows', 'Suspects']
+__all__ = ['MOST_REPLAYS', 'copied', 'Outcome', 'replay', 'replay_sharded', 'take_rows', 'Suspects']
 
 # %% ../nbs/replay.ipynb #8a189e9f
-def _modules(learner: Learner) -> list[nn.Module]:
-    return list(dict.fromkeys(part for part in learner.computers if isinstance(part, nn.Module)))
-
-
 @contextmanager
 def _unfelt(learner: Learner) -> Iterator[None]:
-    roots = _modules(learner)
-    attributes = [(module, dict(vars(module))) for root in roots for module in root.modules()]
+    roots = learner.modules
     owners = [*(root.parameters() for root in roots), *map(parameters_of, learner.optimizers.values())]
     gradients = {parameter: parameter.grad for owner in owners for parameter in owner}
     try:
-        with ExitStack() as stack:
-            for root in roots:
-                stack.enter_context(buffers_kept(root))
-            stack.enter_context(rng.preserved(learner.generators))
-            stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # a compiled graph hides its operations
+        with (
+            attributes_kept(*roots),
+            buffers_kept(*roots),
+            rng.preserved(learner.generators),
+            warnings.catch_warnings(action="ignore"),
+            torch.compiler.set_stance("force_eager"),  # a compiled graph hides its operations
+        ):
             for parameter in gradients:
                 parameter.grad = None
             yield
     finally:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
-        for module, own in attributes:
-            vars(module).clear()
-            vars(module).update(own)
 
 
-def _copied(leaf: Any) -> Any:
-    return leaf.detach().clone().requires_grad_(leaf.requires_grad) if isinstance(leaf, torch.Tensor) else leaf
+def copied(batch: Any) -> Any:
+    "`batch` with tensors and arrays of its own, which a step may change in place."
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+        return leaf.clone() if hasattr(leaf, "clone") else leaf.copy() if hasattr(leaf, "__array__") else leaf
+
+    return map_leaves(own, batch)
 
 # %% ../nbs/replay.ipynb #d4d5d92b
 @dataclass
@@ -93,7 +93,7 @@ def replay(learner: Learner, updater: Updater, batch: Any, streams: dict[str, An
         with _unfelt(learner):
             for module in learner.model.modules():
                 module.training &= not (apart and isinstance(module, nn.modules.batchnorm._BatchNorm))
-            batch = map_leaves(_copied, to_device(batch, learner.device))
+            batch = copied(to_device(batch, learner.device))
             trace = Trace(learner.model, batch)
             rng.restore(streams, learner.generators)
             return Outcome(_origins(trace, learner, updater, batch))
@@ -113,7 +113,7 @@ def _note_first(found: list[Origin], name: str | None, module: Any, inputs: Any,
 
 def replay_sharded(learner: Learner, updater: Updater, batch: Any, streams: dict[str, Any]) -> Outcome:
     "All ranks must run a sharded model together, so this is one forward pass that looks at what each module gives."
-    batch, found = map_leaves(_copied, to_device(batch, learner.device)), list[Origin]()
+    batch, found = copied(to_device(batch, learner.device)), list[Origin]()
     trace = Trace(nn.Module(), batch)
     given = [origin for _, each in arrays(batch) if isinstance(each, torch.Tensor) for origin in trace.origins(each)]
     with _unfelt(learner), ExitStack() as hooks:

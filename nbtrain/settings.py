@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .compiling import bare_name
 from .conditions import Condition
 from .feed.identity import digest
 from .learner import Learner
@@ -79,7 +80,7 @@ def _class_of(module: nn.Module) -> str:
 def _layers(model: nn.Module) -> dict[str, str]:
     leaves = {name: module for name, module in model.named_modules() if not module._modules}
     return {
-        name.replace("_orig_mod.", ""): re.sub(r" at 0x\w+", "", f"{_class_of(module)}({module.extra_repr()})")
+        bare_name(name): re.sub(r" at 0x\w+", "", f"{_class_of(module)}({module.extra_repr()})")
         for name, module in leaves.items()
     }
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,11 +18,19 @@ from torch import nn
 from torch.utils.data import RandomSampler
 
 from . import rng
+from nbtrain.arguments import (
+    check_parts,
+    checked_phases,
+    checkpoint_of,
+    folder_of,
+    is_named_sets,
+    phase_updaters,
+    prepared,
+)
 from .assembly import Job, Setup, finite_feed, new_state
 from .budget import Budget
 from .callback import Dispatcher, flatten
 from .checkpoint.retention import Best
-from .checkpoint.store import load_checkpoint
 from .compiling import compile_options
 from .conditions import Condition
 from .display import make_display
@@ -33,7 +40,7 @@ from .feed.base import Feed
 from .feed.identity import digest
 from .fitting import Fitter, load_callbacks, tentatively
 from .learner import Learner
-from .optimizers import build_optimizer, check_rate, follow, set_rate
+from .optimizers import build_optimizer, check_rate, follow
 from .parallel import device_for, join, make_engine
 from .preflight import Preflight, PreflightReport
 from .preflight.gate import Gate
@@ -51,61 +58,6 @@ from .validation import gather, measure
 __all__ = ['Trainer']
 
 # %% ../nbs/trainer.ipynb #1ca22d70
-def _prepared(
-    optimizer: torch.optim.Optimizer, model: nn.Module, lr: Any, device: torch.device
-) -> torch.optim.Optimizer:
-    if lr is not None:
-        set_rate(optimizer, model, lr)
-    if optimizer.state and device.type != "cpu":  # its state follows its parameters to the device
-        optimizer.load_state_dict(optimizer.state_dict())
-    return optimizer
-
-
-def _checked(phases: Any) -> list[Phase]:
-    if phases is None:
-        return []
-    named = isinstance(phases, Mapping) and all(isinstance(name, str) and name and "/" not in name for name in phases)
-    if not named or not phases or not all(isinstance(phase, Phase) for phase in phases.values()):
-        raise ConfigError('phases= takes names without a "/", each with its Phase: {"d": Phase(step, optimizer), ...}.')
-    if len({id(phase.optimizer) for phase in phases.values()}) < len(phases):
-        raise ConfigError(
-            "Each phase needs an optimizer of its own. For two losses on one optimizer, add them in a step."
-        )
-    return list(phases.values())
-
-
-def _phase_updaters(
-    phases: Mapping[str, Phase], stepper_for: Callable[..., Stepper], lr: Any, clip: float | None
-) -> list[Updater]:
-    updaters = []
-    for name, phase in phases.items():
-        own = stepper_for(phase.step)
-        optimizer = _prepared(build_optimizer(own.model, phase.optimizer), own.model, lr, own.device)
-        updaters.append(Updater(own, optimizer, phase.clip or clip, name))
-        updaters[-1].every, updaters[-1].schedule = phase.every, phase.schedule
-    return updaters
-
-
-def _check_parts(model: Any, loss: Any, step: Any, seed: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"The model must be an instance of nn.Module, not {model!r}.")
-    for name, function in {"loss": loss, "step": step}.items():
-        if function is not None and (isinstance(function, type) or not callable(function)):
-            raise ConfigError(f"{name}= takes a function or an instance, such as nn.MSELoss(), not {function!r}.")
-    if seed is not None and (not hasattr(seed, "__index__") or not 0 <= seed < 2**64):
-        raise ConfigError(f"seed= takes a whole number from zero up, not {seed!r}.")
-
-
-def _folder(dir: Any, resume: bool, overwrite: bool) -> Path | None:
-    if not isinstance(resume, bool):
-        raise ConfigError("resume= is True or False. To start from a checkpoint, use fit(..., start=checkpoint).")
-    if resume and overwrite:
-        raise ConfigError("resume=True goes on with a stored run and overwrite=True removes it: choose one.")
-    if dir is None and (resume or overwrite):
-        raise ConfigError("resume= and overwrite= are about a folder. Give one: Trainer(..., dir=...).")
-    return None if dir is None else Path(dir).expanduser().absolute()
-
-# %% ../nbs/trainer.ipynb #bf949a59
 class Trainer:
     "Trains `model`, in as many fits as you like."
 
@@ -138,7 +90,7 @@ class Trainer:
         on_nonfinite: str = "raise",  # or "skip" the step, or "ignore": no guard
         progress: str | bool = "auto",  # or "widget", "html", "bar", "text", or False for no display
     ) -> None:
-        _check_parts(model, loss, step, seed)
+        check_parts(model, loss, step, seed)
         metrics, options, world = named_metrics(metrics), compile_options(compile), join(parallel)
         chosen = device_for(device, world)
         monitor = replace(monitor, n=1) if isinstance(monitor, Best) else Best(monitor)
@@ -150,19 +102,14 @@ class Trainer:
             precision=choose("precision", precision, PRECISIONS),
             accumulate=positive("accumulate", accumulate),
             seed=None if seed is None else int(seed),
-            dir=_folder(dir, resume, overwrite),
+            dir=folder_of(dir, resume, overwrite),
             on_nonfinite=choose("on_nonfinite", on_nonfinite, ("raise", "skip", "ignore")),
             progress=progress,
         )
         Dispatcher([self._setup.callbacks, make_display(progress)])  # to refuse a misspelt hook at once
         clip, lr = None if clip is None else positive("clip", clip, whole=False), None if lr is None else check_rate(lr)
-        parts = [
-            model,
-            loss,
-            step,
-            optimizer,
-            *(each for phase in _checked(phases) for each in (phase.step, phase.optimizer)),
-        ]
+        parts = [model, loss, step, optimizer]
+        parts += [each for phase in checked_phases(phases) for each in (phase.step, phase.optimizer)]
         modules = list(dict.fromkeys(each for each in parts if isinstance(each, nn.Module)))
         made = [each for each in parts if isinstance(each, torch.optim.Optimizer)]
         engine = make_engine(parallel, world, modules, made, chosen)
@@ -170,15 +117,14 @@ class Trainer:
         if phases is None:
             own_rate = {"lr": lr} if isinstance(optimizer, type | None) and isinstance(lr, float) else {}
             built = build_optimizer(model, optimizer, {**(optimizer_args or {}), **own_rate})
-            updaters = [Updater(stepper_for(step), _prepared(built, model, lr, chosen), clip)]
+            updaters = [Updater(stepper_for(step), prepared(built, model, lr, chosen), clip)]
         elif any(each is not None for each in (loss, step, optimizer, optimizer_args)):
             raise ConfigError("With phases=, each Phase has the step and the optimizer. Drop the trainer's own.")
         else:
-            updaters = _phase_updaters(phases, stepper_for, lr, clip)
-        self._asked = {
-            *(optimizer_args or ()),
-            *["lr"] * (lr is not None or isinstance(optimizer, torch.optim.Optimizer)),
-        }
+            updaters = phase_updaters(phases, stepper_for, lr, clip)
+        self._asked = set(optimizer_args or ())  # the optimizer's settings that the user chose
+        if lr is not None or isinstance(optimizer, torch.optim.Optimizer):
+            self._asked.add("lr")
         is_ours = phases is None and isinstance(optimizer, type | None)
         self._followed: set[torch.Tensor] | None = set(model.parameters()) if is_ours else None
         self._learner = Learner(model, updaters, extra_state or {})
@@ -232,7 +178,7 @@ class Trainer:
         "Train, carrying on from where the last fit ended."
         budget, fitter = Budget.of(epochs, steps, minutes), self._fitter
         with fitter.exclusive():
-            start = None if start is None else _checkpoint(start)
+            start = None if start is None else checkpoint_of(start)
             job = self._job(train, valid, budget, lr, schedule, valid_every, callbacks, name)
             job.start = start and f"step {start['step']} #{digest(start['model']):08x}"
             # With resume=True, running the cell of a paused fit again is what "Run All" would do with it.
@@ -251,7 +197,7 @@ class Trainer:
             train, valid = last.feed.data, last.valid.data if valid is None and last.valid else valid
         feed = last.feed if last and last.feed.data is train else make_feed(train, "The training data", world)
         valid_feed = last.valid if last and last.valid and last.valid.data is valid else None
-        if _is_named_sets(valid):
+        if is_named_sets(valid):
             raise ConfigError("A fit takes one validation set. For several, use trainer.evaluate({name: data, ...}).")
         if valid_feed is None and valid is not None:
             valid_feed = finite_feed(valid, "The validation data", world)
@@ -280,7 +226,7 @@ class Trainer:
         "Go back to `checkpoint` (or its file, or a run's last): weights, optimizer, counters and random state."
         self._fitter.require_idle()
         self._follow_model()
-        self._restore(_checkpoint(checkpoint))
+        self._restore(checkpoint_of(checkpoint))
 
     def _restore(self, checkpoint: Mapping[str, Any], has_rate: bool = False) -> None:
         asked, checkpoint = settings_of(self.optimizer)[0], self._fitter.part_of(checkpoint)
@@ -352,7 +298,7 @@ class Trainer:
         data: Iterable[Any] | Mapping[str, Iterable[Any]],  # batches, or several sets of them by name
     ) -> dict[str, float]:
         "The loss and metrics on `data`; for named sets the keys are `name/loss` and so on."
-        if isinstance(data, Mapping) and _is_named_sets(data):
+        if isinstance(data, Mapping) and is_named_sets(data):
             return {f"{name}/{key}": value for name, each in data.items() for key, value in self.evaluate(each).items()}
         with self._passing_over(data, "The data to evaluate") as feed:
             return measure(*self._onlooker(), feed, self._setup.metrics) or {}
@@ -367,18 +313,3 @@ class Trainer:
             warn("This data is shuffled, so the predictions are not in the order of its rows.")
         with self._passing_over(data, "The data to predict") as feed:
             return gather(*self._onlooker(), feed, step)
-
-
-def _is_named_sets(data: Any) -> bool:
-    return isinstance(data, Mapping) and bool(data) and not any(hasattr(each, "shape") for each in data.values())
-
-
-def _checkpoint(given: Any) -> Mapping[str, Any]:
-    checkpoint = given.last if isinstance(given, Run) else given
-    checkpoint = load_checkpoint(checkpoint) if isinstance(checkpoint, str | os.PathLike) else checkpoint
-    if not isinstance(checkpoint, Mapping) or "fit" not in checkpoint:
-        raise ConfigError(
-            f"This {type(checkpoint).__name__} is not a checkpoint of a fit. (run.best is None without validation; for "
-            "bare weights, use model.load_state_dict.)"
-        )
-    return checkpoint

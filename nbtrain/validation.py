@@ -97,7 +97,8 @@ def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any
             finally:
                 drop_batch(state)
     # Batches that were dealt out are put back in turn; ranks' own data follows rank by rank.
-    parts, sizes = zip(*filter(None, chain(*(zip(*rounds) if getattr(feed, "split", "") == "own" else rounds))))
+    in_order = chain.from_iterable(zip(*rounds) if getattr(feed, "split", "") == "own" else rounds)
+    parts, sizes = zip(*filter(None, in_order))
     if isinstance(parts[0], list) and tuple(map(len, parts)) != sizes and len(set(map(len, parts))) == 1:
         return list(join([tuple(part) for part in parts]))
     return join(parts)

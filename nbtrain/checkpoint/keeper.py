@@ -91,7 +91,8 @@ class Checkpoints(Callback):
         if not (is_asked or is_point):
             return
         entry = self._entry(state, self._scores(state))
-        self._judged, is_new = (state.step, repr(entry.scores)), self._judged != (state.step, repr(entry.scores))
+        judged = (state.step, repr(entry.scores))
+        is_new, self._judged = judged != self._judged, judged
         is_saved = not is_new and self.shelf.entries and self.shelf.entries[-1].step == state.step
         is_due = not is_saved and (is_asked or self.at_points or self._is_wanted(entry))
         is_due, entry = state.world.gather("deciding to save", (is_due, entry))[0]
@@ -152,7 +153,8 @@ class Checkpoints(Callback):
         if state.world.is_broken:
             return False
         own = (not self.has_final and self._may_save_final(state), state.step, state.loop.recorded)
-        return own[0] & (len(set(state.world.gather("the last save", own))) == 1)
+        all_agree = len(set(state.world.gather("the last save", own))) == 1  # every rank asks, whatever its own answer
+        return own[0] and all_agree
 
     def on_interrupt(self, state: State) -> None:
         if self._all_may_save_final(state):

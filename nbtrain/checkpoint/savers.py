@@ -47,7 +47,7 @@ class CheckpointSaver:
         is_open = isinstance(state, Mapping) and not {"format_version", _WRAPPED} & state.keys()
         is_spread = any(flags_of(state))  # then all ranks must call this, and the first writes
         state = made_whole(state) if is_spread else state
-        if not (torch.distributed.get_rank() if is_spread else 0):
+        if not is_spread or torch.distributed.get_rank() == 0:
             write(path, clone(dict(state) if is_open else {_WRAPPED: state}))
         return path
 

@@ -16,6 +16,7 @@ import torch
 
 from .. import rng
 from ..errors import ConfigError, DatasetError, TrainingError, counted, headline
+from .identity import length_of
 
 # %% auto #0
 __all__ = ['Item', 'STAND_IN', 'Memory', 'is_torchs', 'Feed', 'ListFeed']
@@ -95,10 +96,7 @@ class Feed:
     @property
     def length(self) -> int | None:
         "Batches in an epoch, if the data says."
-        try:
-            return len(self.data)
-        except (TypeError, NotImplementedError):
-            return None
+        return length_of(self.data)
 
     def _open(self, again: bool) -> Iterator[Item]:
         "This epoch's items; if `again`, already past the `consumed` ones."

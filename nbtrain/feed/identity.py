@@ -19,7 +19,7 @@ from ..batches import Batches
 from ..tree import leaves
 
 # %% auto #0
-__all__ = ['digest', 'fingerprint', 'differences']
+__all__ = ['digest', 'length_of', 'fingerprint', 'differences']
 
 # %% ../../nbs/feed/identity.ipynb #02dd4746
 def _spread(count: int, most: int) -> np.ndarray:
@@ -72,12 +72,13 @@ def _contents(thing: Any, path: str, rows: int, depth: int = 0) -> Iterator[tupl
         parts = dict(thing) if len(thing) <= 16 else {}
     else:
         parts = {} if callable(thing) else getattr(thing, "__dict__", {})
-        rows = (_length(thing) or rows) if isinstance(thing, torch.utils.data.Dataset) else rows
+        rows = (length_of(thing) or rows) if isinstance(thing, torch.utils.data.Dataset) else rows
     for name, part in parts.items() if depth < 5 else ():
         yield from _contents(part, f"{path}.{name}", rows, depth + 1)
 
 
-def _length(thing: Any) -> int | None:
+def length_of(thing: Any) -> int | None:
+    "`len(thing)`, if it has one."
     try:
         return len(thing)
     except (TypeError, NotImplementedError):
@@ -87,12 +88,12 @@ def _length(thing: Any) -> int | None:
 def _rows(part: Any) -> int:
     # A loader's length is in batches, and a stream has none: short lists in those are settings, not samples.
     is_counted = hasattr(part, "__getitem__") and not isinstance(part, torch.utils.data.IterableDataset)
-    return max(_length(part) or 0, 1 if is_counted else 16)
+    return max(length_of(part) or 0, 1 if is_counted else 16)
 
 
 def fingerprint(data: Any) -> dict[str, Any]:
     "What can be known of `data` without iterating it. Digests are under keys that start with `contents`."
-    facts: dict[str, Any] = {"batches": _length(data)}
+    facts: dict[str, Any] = {"batches": length_of(data)}
     parts: dict[str, Any] = {"contents": data}
     if isinstance(data, Batches):
         facts |= {"samples": data.rows, "batch_size": data.batch_size, "shuffle": data.shuffle}
@@ -102,7 +103,7 @@ def fingerprint(data: Any) -> dict[str, Any]:
             data.sampler if data.batch_sampler is None else getattr(data.batch_sampler, "sampler", data.batch_sampler)
         )
         is_list = isinstance(sampler, list | range | np.ndarray)
-        facts |= {"samples": _length(data.dataset), "batch_size": data.batch_size, "sampler": type(sampler).__name__}
+        facts |= {"samples": length_of(data.dataset), "batch_size": data.batch_size, "sampler": type(sampler).__name__}
         parts = {"contents": data.dataset, "contents.order": getattr(sampler, "indices", sampler if is_list else None)}
         parts["contents.weights"] = getattr(sampler, "weights", None)
     for path, part in parts.items():

@@ -6,10 +6,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import closing, suppress
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
@@ -106,7 +106,8 @@ def once_each(feed: LoaderFeed, drawn: list[list[Any]]) -> list[Any]:
         return pooled
     sampler: Any = getattr(batcher, "sampler", batcher)
     indices = sorted({index for each in lists for index in each})
-    indices = list(range(len(sampler.dataset))) if type(sampler) is DistributedSampler else indices  # type: ignore[arg-type]
+    if type(sampler) is DistributedSampler:  # with the samples that it drops
+        indices = list(range(len(cast(Sized, sampler.dataset))))
     if type(batcher) is BatchSampler:
         return list(BatchSampler(indices, batcher.batch_size, drop_last=False))
     if not any(isinstance(each, list) for each in pooled):

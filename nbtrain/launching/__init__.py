@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import linecache
-import os
 import signal
 import tempfile
 import time
@@ -20,6 +19,7 @@ from ..display.kernel import shell
 from ..errors import ConfigError, RankFailure, WorkerError, headline, positive
 from .ranks import Rank, started
 from .relay import Mirror
+from ..parallel import is_ranked
 from ..parallel.group import GRACE
 from ..parallel.joining import time_limit
 from ..parallel.wire import pack
@@ -83,8 +83,10 @@ def _error_of(ranks: Sequence[Rank], signals: Sequence[int]) -> BaseException | 
     guilty = {failure.rank for failure in causes}
     stopped = [RankFailure(rank.rank, "launch ended it.") for rank in ranks if not rank.outcome]
     error = WorkerError(failures=causes, bystanders=[each for each in (*failures, *stopped) if each.rank not in guilty])
-    known = (failure.error for failure in (*causes, *failures) if getattr(failure.error, "epoch", None))
-    error.run, (error.epoch, error.step) = run, next(((each.epoch, each.step) for each in known), (None, None))  # type: ignore[union-attr]
+    error.run = run
+    placed: list[Any] = [failure.error for failure in (*causes, *failures) if getattr(failure.error, "epoch", None)]
+    if placed:
+        error.epoch, error.step = placed[0].epoch, placed[0].step
     return error
 
 # %% ../../nbs/launching/index.ipynb #d32ebb2e
@@ -100,7 +102,7 @@ def launch(
         raise ConfigError(
             f"launch takes the function itself, as in launch(train, nprocs=2), not a {type(fn).__name__}."
         )
-    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+    if is_ranked():
         return fn(*args)  # torchrun has started the processes already
     try:
         cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}  # for tracebacks
@@ -127,4 +129,5 @@ def launch(
             mirror.close(reason)
     if failure is not None:
         raise failure
-    return ranks[0].outcome.value  # type: ignore[union-attr]
+    assert ranks[0].outcome is not None  # or else there would be a failure
+    return ranks[0].outcome.value

@@ -43,9 +43,9 @@ def _environment(rank: int, size: int, timeout: float | None) -> dict[str, str]:
     defaults |= {"linux": {"GLOO_SOCKET_IFNAME": "lo"}, "darwin": {"GLOO_SOCKET_IFNAME": "lo0"}}.get(sys.platform, {})
     inherited = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}  # which is the kernel's
     own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "PYTHONIOENCODING": "utf8"}
-    own |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))} | (
-        {"NBTRAIN_TIMEOUT": timeout} if timeout else {}
-    )
+    own["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    if timeout:
+        own["NBTRAIN_TIMEOUT"] = timeout
     return {name: str(value) for name, value in {**defaults, **inherited, **own}.items()}
 
 

@@ -101,7 +101,8 @@ class Mirror:
 
     def _open(self, progress: Any, facts: Any, parents: Any, phases: Any, titles: Any) -> None:
         self._panels = {title: _Panel(title) for title in titles}
-        self.state = State(nn.Module(), dict.fromkeys(phases), parents=parents)  # type: ignore[arg-type]
+        optimizers: dict[str, Any] = dict.fromkeys(phases)  # a display reads only their names
+        self.state = State(nn.Module(), optimizers, parents=parents)
         self.state.loop = SimpleNamespace(**facts, hooks=SimpleNamespace(callbacks=self._panels))
         self.state.learner = SimpleNamespace(looking=nullcontext)
         display: Any = make_display(progress)

@@ -20,15 +20,19 @@ from ..shards import is_sharded
 from ..world import World
 
 # %% auto #0
-__all__ = ['join', 'device_for', 'disagreements', 'make_engine']
+__all__ = ['is_ranked', 'join', 'device_for', 'disagreements', 'make_engine']
 
 # %% ../../nbs/parallel/index.ipynb #bc816603
+def is_ranked() -> bool:
+    "Whether `torchrun`, `launch` or the like has started this process as one of several."
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def join(parallel: str | bool = "auto") -> World:
     "The processes that a trainer with this `parallel` trains with."
     if parallel is False or not choose("parallel", parallel, ("auto", "ddp", "fsdp")) or not dist.is_available():
         return World()
-    is_ranked = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    if not (dist.get_world_size() > 1 if dist.is_initialized() else is_ranked):
+    if not (dist.get_world_size() > 1 if dist.is_initialized() else is_ranked()):
         return World()
     from nbtrain.parallel.joining import group_of_job
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -32,7 +32,8 @@ class _Passage(nn.Module):
         theirs = set(self.sparse.parameters())
         self.dense = nn.ModuleList(nn.Module() for _ in parameters)
         for holder, parameter in zip(self.dense, parameters):
-            holder._parameters["weight"] = None if parameter in theirs else parameter  # type: ignore[assignment]
+            # Not register_parameter, which refuses the plain tensors that an optimizer may hold.
+            holder._parameters["weight"] = None if parameter in theirs else cast(nn.Parameter, parameter)
         self.ends = nn.ParameterDict(
             {name: torch.zeros(1, device=parameters[0].device) for name in ("spare", "anchor")}
         )

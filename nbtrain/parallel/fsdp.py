@@ -108,9 +108,8 @@ class Shards(Team):
         self, world: Group, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer], device: torch.device
     ) -> None:
         super().__init__(world, modules)
-        if (
-            device.type == "cpu" and torch.__version__ < "2.13"
-        ):  # on gloo, 2.7 sums the gradients where it should average
+        # On gloo, 2.7 sums the gradients where it should average.
+        if device.type == "cpu" and torch.__version__ < "2.13":
             raise ConfigError(
                 f'torch {torch.__version__} cannot shard on the CPU. Use parallel="ddp", or a later torch.'
             )
