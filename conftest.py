@@ -13,7 +13,7 @@ SETTINGS = configparser.ConfigParser()
 SETTINGS.read(Path(__file__).with_name("settings.ini"))
 TIME_LIMIT = SETTINGS.getint("notebook_tests", "time_limit")
 FLAGS = SETTINGS.get("notebook_tests", "flags").split()
-ENVIRONMENT = {"NBTRAIN_SMALL": "1", "HF_HUB_OFFLINE": "1"}  # tutorials run at their small size, with no network
+ENVIRONMENT = {"NBTRAIN_SMALL": "1"}  # tutorials run at their small size
 AVAILABLE = {"cuda": torch.cuda.is_available}
 
 

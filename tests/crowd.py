@@ -4,7 +4,8 @@ import os
 
 import pytest
 import torch
-from support import make_trainer
+from forking import on_ranks
+from support import assert_same, make_trainer
 from torch import nn
 
 from nbtrain import Batches
@@ -36,6 +37,7 @@ def noisy_net():
 def sgd_trainer(parallel, model=None, *arguments, **options):
     """Unlike Adam, SGD shows a gradient that is off by a factor."""
     options = {"optimizer": torch.optim.SGD, "lr": 0.1, "optimizer_args": {"momentum": 0.9}, **options}
+    options.setdefault("preflight", size() > 1)  # one process is only what the ranks are compared with
     return make_trainer(net() if model is None else model, *arguments, parallel=parallel, **options)
 
 
@@ -60,3 +62,21 @@ def weights(trainer):
 
 def assert_close(one, other):
     torch.testing.assert_close(one, other, rtol=0, atol=1e-6)
+
+
+def assert_as_one(program, *arguments, size=2):
+    everyone = on_ranks(program, *arguments, size=size)
+    assert_close(everyone[0], program(*arguments))
+    for other in everyone[1:]:
+        assert_same(other, everyone[0])
+
+
+class Counted:
+    def reset(self):
+        self.count = 0
+
+    def update(self, outputs, targets):
+        self.count += len(targets)
+
+    def compute(self):
+        return self.count

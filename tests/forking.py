@@ -11,9 +11,12 @@ from pathlib import Path
 
 from nbtrain.parallel.wire import pack
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # read on import, and torchmetrics imports transformers
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["torch._dynamo", "nbtrain", "nbdev.test", "matplotlib.figure", "pandas", "sklearn.datasets", "pytest"]
+    + ["torchmetrics.classification"]  # two seconds, which dozens of ranks would each spend
     + [f"torch.distributed.{part}" for part in ("fsdp", "checkpoint")]
 )
 

@@ -138,21 +138,24 @@ def test_an_error_in_the_middle_of_a_reduction_is_told_from_the_broken_connectio
     assert [each.rank for each in told.bystanders] == [0]
 
 
-def stuck_in_a_read():
-    time.sleep(12)
+def stuck_in_a_read(folder):
+    """Until the other two ranks have given it up."""
+    while len([*folder.iterdir()]) < 2:
+        time.sleep(0.1)
 
 
 @pytest.mark.parametrize("fate", ["killed", "hung"])
-def test_a_rank_that_dies_or_hangs_is_named_by_the_others(fate):
+def test_a_rank_that_dies_or_hangs_is_named_by_the_others(fate, tmp_path):
     def program():
         def strike(state):
             if state.rank == 1 and state.step == 2:
-                os.kill(os.getpid(), signal.SIGKILL) if fate == "killed" else stuck_in_a_read()
+                os.kill(os.getpid(), signal.SIGKILL) if fate == "killed" else stuck_in_a_read(tmp_path)
 
         trainer = sgd_trainer("ddp", callbacks=[DebugCallback("on_batch_end", strike)], preflight=False)
         with pytest.raises(WorkerError) as caught:
             trainer._learner.world.timeout = 3
             trainer.fit(rows(), epochs=1)
+        (tmp_path / str(rank())).touch()
         with pytest.raises(WorkerError):
             trainer.evaluate(rows())
         return [caught.value, caught.value.run.last]

@@ -12,6 +12,7 @@ from crowd import Shuffling, assert_close, both, net, noisy_net, rank, rows, sgd
 from forking import on_ranks
 from support import Augmented, PauseAt, assert_same, numbers
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torchmetrics.classification import MulticlassAccuracy
 
 from nbtrain import (
     Callback,
@@ -28,6 +29,7 @@ from nbtrain import (
 from nbtrain.callbacks import EMA
 from nbtrain.checkpoint.sharded import checksum
 from nbtrain.checkpoint.store import write
+from nbtrain.parallel.inquest import Inquest
 from nbtrain.testing import toy_data
 
 pytestmark = pytest.mark.filterwarnings("ignore:Preflight")
@@ -71,11 +73,9 @@ DATA = {
 }
 
 
-def fit(parallel, folder, data="Batches", strike=None):
-    from torchmetrics.classification import MulticlassAccuracy
-
+def fit(parallel, folder, data="Batches", strike=None, every=3):
     metrics = {"acc": accuracy, "macro": MulticlassAccuracy(3)}
-    callbacks = [Checkpoints(Every(steps=1)), EMA(0.9), Remembers(), strike or PauseAt(None)]
+    callbacks = [Checkpoints(Every(steps=every)), EMA(0.9), Remembers(), strike or PauseAt(None)]
     options = {"optimizer": None, "optimizer_args": None, "lr": 0.01, "clip": 1.0, "preflight": False}
     trainer = sgd_trainer(
         parallel, noisy_net(), metrics=metrics, callbacks=callbacks, dir=folder, resume=True, **options
@@ -109,14 +109,12 @@ def test_a_killed_rank_then_an_exact_resume(parallel, ranks, victim, tmp_path):
         if (state.rank, state.step) == (victim, 7):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    killed = on_ranks(
-        lambda: fit(parallel, tmp_path / "bumpy", strike=DebugCallback("after_backward", die)),
-        size=ranks,
-        may_fail=True,
-    )
-    assert (
-        all(isinstance(ending, Exception) for ending in killed) and 5 <= load_checkpoint(tmp_path / "bumpy").step <= 7
-    )
+    def doomed():
+        Inquest.SECONDS = 0.2  # the dead do not answer, and who is named is not the subject here
+        fit(parallel, tmp_path / "bumpy", strike=DebugCallback("after_backward", die), every=1)
+
+    assert all(isinstance(ending, Exception) for ending in on_ranks(doomed, size=ranks, may_fail=True))
+    assert 5 <= load_checkpoint(tmp_path / "bumpy").step <= 7
     on_ranks(lambda: assert_same(fit(parallel, tmp_path / "bumpy"), fit(parallel, tmp_path / "smooth")), size=ranks)
 
 
