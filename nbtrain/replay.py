@@ -132,6 +132,8 @@ def take_rows(batch: Any, rows: Sequence[int], size: int) -> Any:
     def take(part: Any) -> Any:
         if isinstance(part, torch.Tensor):
             dims = [dim for dim, length in enumerate(part.shape[:2]) if length == size]
+            if dims and part.layout not in (torch.strided, torch.sparse_coo):  # CSR has no index_select
+                return take(part.to_sparse()).to_sparse(layout=part.layout)
             return part.index_select(dims[0], torch.tensor(rows, device=part.device)) if dims else part
         if type(part) in (list, tuple) and len(part) == size:
             return type(part)(part[row] for row in rows)

@@ -405,3 +405,16 @@ def test_nothing_is_replayed_while_all_is_well():
     model = around(lambda x: calls.append(1) or x)
     Trainer(model, F.cross_entropy, preflight=False, progress=False).fit(Batches(*toy_data(), batch_size=8), steps=5)
     assert len(calls) == 5
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_bad_row_beside_a_sparse_adjacency():
+    class Smoothing(nn.Linear):
+        def forward(self, x, adjacency):
+            return super().forward(adjacency @ x)
+
+    x, y = toy_data(16)
+    x[5, 2] = NAN
+    trainer = Trainer(Smoothing(4, 3), F.cross_entropy, preflight=False, progress=False)
+    with pytest.raises(NonFiniteError, match="not finite, for row 5"):
+        trainer.fit([(x, torch.eye(16).to_sparse_csr(), y)], steps=1)
