@@ -30,7 +30,10 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 SETUP = """\
 import os, time, torch.nn.functional as F
 from nbtrain import Batches, Callback, Trainer, accuracy
+from nbtrain.display.pace import Pace
 from nbtrain.testing import toy_data, toy_model
+
+Pace.SAVED = 600  # drawing time in hand, or the second tab's turn is a minute away
 
 class Notes(Callback):
     panel_title = "<i>notes</i>"
