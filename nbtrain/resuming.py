@@ -19,7 +19,7 @@ from .errors import CheckpointError, ConfigError, listed, warn
 from .feed.identity import differences
 from .learner import Learner
 from .loop import Loop
-from .parallel.parts import part_for, size_of
+from .parallel.parts import part_for
 from .replanning import extended, resized
 from .settings import changes
 
@@ -131,14 +131,10 @@ def warn_if_inexact(loop: Loop, checkpoint: Mapping[str, Any]) -> None:
     changed = changes(checkpoint["settings"]["environment"], loop.settings["environment"])
     reasons = [f"{key} was {old}, is now {new}" for key, (old, new) in changed.items() if not key.startswith("code.")]
     reasons += _edits(loop, checkpoint)
-    if (size := size_of(checkpoint)) != loop.state.world_size:
-        reasons.append(f"the world size was {size}, is now {loop.state.world_size}")
-    elif ("was_sharded" in checkpoint) != (loop.state.learner.engine.mesh is not None):
-        reasons.append("it was sharded then or is now, but not both")
     if not checkpoint["fit"]["settled"]:
         reasons.append("it was cut off in the middle of a step")
     if reasons:
-        verdict = "may not be" if size == loop.state.world_size else "is not"
+        verdict = "is not" if "world_size" in changed else "may not be"
         warn(f"This fit resumes, but {verdict} bit-exact: {'; '.join(reasons)}.")
 
 # %% ../nbs/resuming.ipynb #7ad53b85

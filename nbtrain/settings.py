@@ -171,6 +171,8 @@ def settings_of_fit(loop: Loop, **given: Any) -> dict[str, Any]:
             "python": "{}.{}".format(*sys.version_info),
             "torch": str(torch.__version__),
             "device": state.device.type,
+            "world_size": state.world_size,
+            "sharded": state.learner.engine.mesh is not None,
             "compile": loop.stride.phases[0][0].stepper.compile is not None,
             "threads": torch.get_num_threads(),
             "workers": getattr(loop.feed.data, "num_workers", 0),

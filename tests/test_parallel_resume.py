@@ -22,6 +22,7 @@ from nbtrain import (
     Every,
     Last,
     accuracy,
+    compare,
     load_checkpoint,
     load_run,
     one_cycle,
@@ -166,7 +167,13 @@ def test_another_world_size_goes_on_from_the_same_sample(kind, before, after, tm
     assert sorted(sample for seen, *_ in (*first, *second) for sample in seen) == sorted([*range(96)] * 2)
     _, said, status, rates = second[0]
     assert status == "finished" and rates[-1] < 1e-5 < rates[-2]  # the cycle ends as the fit does
-    assert any(f"is not bit-exact: the world size was {before[1]}, is now {after[1]}" in each for each in said)
+    assert any(f"is not bit-exact: world_size was {before[1]}, is now {after[1]}" in each for each in said)
+
+
+def test_compare_shows_the_number_of_processes(tmp_path):
+    on_ranks(lambda: sgd_trainer("ddp", dir=tmp_path).fit(rows(), steps=1).name)
+    settings = compare(sgd_trainer("ddp").fit(rows(), steps=1), tmp_path).settings
+    assert list(settings["environment.world_size"].values()) == [1, 2]
 
 
 @pytest.mark.parametrize(("before", "pause"), [(2, 6), (1, 11), (2, 8)])

@@ -1,9 +1,12 @@
 """Resuming is exact."""
 
+import gc
+import multiprocessing
 import random
 import shutil
 import tempfile
 import warnings
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,6 +40,7 @@ from nbtrain import (
 )
 from nbtrain.conditions import NoImprovement
 from nbtrain.feed.identity import differences, fingerprint
+from nbtrain.feed.indexed import WorkerFeed
 from nbtrain.metrics import WholeSet
 from nbtrain.testing import toy_data, toy_model
 
@@ -579,3 +583,17 @@ def test_a_second_interrupt_in_a_hook_resumes_from_an_earlier_save_or_warns(tmp_
     else:
         with pytest.warns(UserWarning, match="cut off"):
             trainer.resume()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_dropped_in_mid_epoch_end_without_being_waited_out(persistent, monkeypatch):
+    terminated = []
+    monkeypatch.setattr(BaseProcess, "terminate", lambda worker: terminated.append(worker) or worker.kill())
+    feed = WorkerFeed(loader(num_workers=1, persistent_workers=persistent))
+    before = set(multiprocessing.active_children())
+    feed.begin(1)
+    feed.take(1)
+    (worker,) = set(multiprocessing.active_children()) - before
+    del feed
+    gc.collect()
+    assert not terminated and not worker.is_alive()

@@ -49,8 +49,8 @@ def work_done(history: History) -> str:
 
 def ending(name: str, status: str, reason: str | None, history: History) -> str:
     "How a fit ended, and how long it took."
-    why = f": {reason.splitlines()[0]}" if reason else ""
-    return f"{name} {status}{why} ({work_done(history)})"
+    why = reason.splitlines()[0] if reason else status
+    return f"{name} {why if why.startswith(status) else f'{status}: {why}'} ({work_done(history)})"
 
 
 def event_lines(events: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -186,7 +186,14 @@ class WorkerFeed(LoaderFeed):
                 self.spawning = {"rng": self.opening, "epoch": self.epoch}
             elif not (again and self.spawning["epoch"] == self.epoch):
                 self._respawn(self.spawning["rng"])
-        return self._received(self._iterate("again" if again else "new"))
+        return self._holding(self._iterate("again" if again else "new"))
+
+    def _holding(self, answers: Iterator[Any]) -> Iterator[Item]:
+        self._held.append(answers)  # a loader holds its iterator only if the workers are persistent
+        try:
+            yield from self._received(answers)
+        finally:
+            self._held[1:] = [each for each in self._held[1:] if each is not answers]
 
     def _received(self, answers: Iterator[Any]) -> Iterator[Item]:
         while self.pending:

@@ -18,7 +18,7 @@ from ..shards import cut, is_sharded, whole
 from ..world import World
 
 # %% auto #0
-__all__ = ['with_ranks', 'size_of', 'flags_of', 'with_flags', 'made_whole', 'part_for']
+__all__ = ['with_ranks', 'flags_of', 'with_flags', 'made_whole', 'part_for']
 
 # %% ../../nbs/parallel/parts.ipynb #48292712
 _BY_NAME = ("callbacks", "extra_state")
@@ -49,11 +49,6 @@ def with_ranks(state: dict[str, Any], world: World) -> dict[str, Any]:
             own[key][name] = each
     return {**state, "ranks": world.gather("saving", own if world.rank else {})}
 
-
-def size_of(checkpoint: Mapping[str, Any]) -> int:
-    "How many ranks took `checkpoint`."
-    return len(checkpoint.get("ranks", [None]))
-
 # %% ../../nbs/parallel/parts.ipynb #f218528b
 def flags_of(node: Any) -> list[bool]:
     "For each tensor in `node`, whether it is sharded."
@@ -82,7 +77,7 @@ def _cut_again(node: Any, flags: list[bool], mesh: Any) -> Any:
 
 def part_for(checkpoint: Mapping[str, Any], world: World, mesh: Any = None) -> Mapping[str, Any]:
     "`checkpoint` as this rank is to load it."
-    size = size_of(checkpoint)
+    size = len(checkpoint.get("ranks", [None]))  # how many took it
     if size == world.size == 1:
         return checkpoint
     part = dict(checkpoint)
