@@ -1,5 +1,6 @@
 """The hand-written loops, and nbtrain. Each takes a model, its batches, a number of epochs and a device."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -37,6 +38,36 @@ def plain(model: nn.Module, data: Any, epochs: int, device: str, fused: bool = F
 def yardstick(model: nn.Module, data: Any, device: str) -> Iterator[None]:
     """`plain` without an end, a step at a time."""
     return _usual(model, data, sys.maxsize, device, fused=False)
+
+
+def guarded(model: nn.Module, data: Any, epochs: int, device: str, fused: bool = False) -> None:
+    """`plain` with the least that a guard and a history take: one kernel, and one read."""
+    optimizer, parameters = adamw(model.to(device), fused), list(model.parameters())
+    one, losses = torch.ones((), device=device), []
+    for _ in range(epochs):
+        for inputs, labels in data:
+            loss, found = F.cross_entropy(model(inputs.to(device)), labels.to(device)), torch.zeros_like(one)
+            loss.backward()
+            torch._amp_foreach_non_finite_check_and_unscale_([each.grad for each in parameters], found, one)
+            value, overflowed = torch.stack([loss.detach(), found]).tolist()
+            losses.append(value)
+            if math.isfinite(value) and not overflowed:
+                optimizer.step()
+            optimizer.zero_grad()
+
+
+class _Indexed:
+    def __init__(self, loader: Any) -> None:
+        (self.inputs, self.labels), self.size = loader.dataset.tensors, loader.batch_size
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for rows in torch.randperm(len(self.labels)).split(self.size):
+            yield self.inputs.index_select(0, rows), self.labels.index_select(0, rows)
+
+
+def tuned(model: nn.Module, loader: Any, epochs: int, device: str) -> None:
+    """What an expert writes by hand: `guarded`, with the fused optimizer and batches cut by indexing."""
+    guarded(model, _Indexed(loader), epochs, device, fused=True)
 
 
 def default(model: nn.Module, data: Any, epochs: int, device: str, **options: Any) -> None:

@@ -51,7 +51,7 @@ def defaults(setting: Setting) -> Section:
 
     entrants: dict[str, Any] = {PLAIN: loops.plain, OURS: loops.default, **RIVALS}
     fused = {f"{name}, fused AdamW": partial(loop, fused=True) for name, loop in entrants.items() if name != OURS}
-    found = {MLP_64: race(setting, MLP_64, MLP_64.loader(), entrants | fused, 7)}
+    found = {MLP_64: race(setting, MLP_64, MLP_64.loader(), entrants | fused | {"loop tuned by hand": loops.tuned}, 7)}
     found |= {each: race(setting, each, each.loader(), entrants, 3) for each in (MLP_512, CNN, TRANSFORMER)}
     what, ours = "Width-64 MLP, default Trainer, per step, against", ratios(found[MLP_64])
     targets = [
@@ -65,11 +65,13 @@ def defaults(setting: Setting) -> Section:
 def like(setting: Setting) -> Section:
     """The same optimizer and ready-made batches: what the safeguards cost"""
     entrants: dict[str, loops.Loop] = {PLAIN: loops.plain, OURS: loops.like_for_like}
-    unguarded = {MLP_256: {f"{OURS}, guard off": partial(loops.like_for_like, on_nonfinite="ignore")}}
+    more: dict[str, loops.Loop] = {f"{OURS}, guard off": partial(loops.like_for_like, on_nonfinite="ignore")}
+    more[f"{PLAIN}, guard and history by hand"] = loops.guarded
     lines: list[list[str]] = []
     targets = []
     for workload, limit in {MLP_64: None, MLP_256: 1.10, CNN: 1.02, TRANSFORMER: 1.02}.items():
-        costs = race(setting, workload, workload.ready_made(setting.device), entrants | unguarded.get(workload, {}), 7)
+        own = entrants | more if workload is MLP_256 else entrants
+        costs = race(setting, workload, workload.ready_made(setting.device), own, 7)
         lines += rows(workload.name, costs)
         targets += [Target.at_most(f"Like for like: {workload.name}", limit, Spread.of(ratios(costs)))] if limit else []
     return Section("Like for like", table(HEADER, lines), targets)

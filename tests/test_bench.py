@@ -67,6 +67,7 @@ def test_the_loops_do_the_same_work(workload):
 
     ready = small.ready_made("cpu")
     assert same_weights(trained(loops.plain, ready), trained(loops.like_for_like, ready))
+    assert same_weights(trained(loops.plain, ready), trained(loops.guarded, ready))
     assert same_weights(trained(loops.plain, small.loader(), fused=True), trained(loops.default, small.loader()))
     assert not same_weights(trained(loops.plain, ready), small.model())
 
