@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from forking import Child, run_notebook
+from forking import SHARDS_ON_CPU, Child, run_notebook
 
 SETTINGS = configparser.ConfigParser()
 SETTINGS.read(Path(__file__).with_name("settings.ini"))
 TIME_LIMIT = SETTINGS.getint("notebook_tests", "time_limit")
 FLAGS = SETTINGS.get("notebook_tests", "flags").split()
 ENVIRONMENT = {"NBTRAIN_SMALL": "1"}  # tutorials run at their small size
-AVAILABLE = {"cuda": torch.cuda.is_available}
+AVAILABLE = {"cuda": torch.cuda.is_available, "fsdp": lambda: SHARDS_ON_CPU}
 
 
 def pytest_collect_file(file_path, parent):

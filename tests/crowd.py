@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from forking import on_ranks
+from forking import SHARDS_ON_CPU, on_ranks
 from support import assert_same, make_trainer
 from torch import nn
 
@@ -12,7 +12,7 @@ from nbtrain import Batches
 from nbtrain.parallel.parts import made_whole
 from nbtrain.testing import toy_data
 
-shards = pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch cannot shard on the CPU")
+shards = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch cannot shard on the CPU")
 both = pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=shards)])
 
 

@@ -9,10 +9,13 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import torch
+
 from nbtrain.parallel.wire import pack
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # read on import, and torchmetrics imports transformers
 
+SHARDS_ON_CPU = torch.__version__ >= "2.13"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["torch._dynamo", "nbtrain", "nbdev.test", "matplotlib.figure", "pandas", "sklearn.datasets", "pytest"]
