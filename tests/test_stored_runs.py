@@ -23,9 +23,10 @@ FIXTURES = Path(__file__).with_name("fixtures")
 
 
 def script(folder, strike=None):
-    notes = {}
+    notes, model = {}, toy_model()
+    model[3].p = 0  # dropout's masks differ between builds of torch
     options = {"metrics": {"acc": accuracy}, "extra_state": {"notes": notes}, "callbacks": [strike]}
-    trainer = make_trainer(dir=folder, resume=True, **options)
+    trainer = make_trainer(model, dir=folder, resume=True, **options)
     notes["fold"] = 3 if strike else None
     trainer.fit(loader(num_workers=1), loader(seed=1), epochs=1, lr=0.05, name="first")
     stopping = EarlyStopping(patience=5, restore_best=True)
