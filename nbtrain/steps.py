@@ -18,7 +18,7 @@ from .callback import Dispatcher
 from .compiling import Compiled
 from .errors import ConfigError
 from .feed.base import STAND_IN
-from .own_loss import Criterion, OwnLoss
+from .own_loss import Criterion, OwnLoss, is_classes
 from .parallel.engine import Engine
 from .state import State
 from .tally import Result, scalar
@@ -79,10 +79,6 @@ def is_summed(loss: Any) -> bool:
     return _option(loss, "reduction", None) == "sum"
 
 
-def _is_classes(targets: Any) -> bool:
-    return isinstance(targets, torch.Tensor) and targets.dtype == torch.int64 and targets.layout == torch.strided
-
-
 def _count(targets: torch.Tensor, ignore_index: int) -> int:
     if targets.is_cpu:
         if targets.ndim == 1 and (size := targets.numel()) <= 256:  # NumPy takes longer to start than this takes
@@ -98,7 +94,7 @@ def _copy_on(weights: torch.Tensor, version: int, device: torch.device) -> torch
 
 def weigh(loss: Any, targets: Any, size: int) -> tuple[float, float]:
     "What `loss` is a mean over, and how many of `targets` count."
-    if not _is_classes(targets):
+    if not is_classes(targets):
         return size, size
     ignore_index = _option(loss, "ignore_index", -100)
     count = _count(targets, ignore_index)

@@ -8,13 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..batches import Batches
 from ..errors import ConfigError
 from .base import Feed, ListFeed
+from .identity import is_array
 from .indexed import IndexedFeed, LoaderFeed, WorkerFeed
 from .shared import SharedFeed
 from .streams import OneShotFeed, ReplayFeed, StatefulFeed
@@ -24,16 +23,12 @@ from ..world import World
 __all__ = ['make_feed']
 
 # %% ../../nbs/feed/index.ipynb #945a0fa2
-def _is_array(thing: Any) -> bool:
-    return isinstance(thing, torch.Tensor | np.ndarray) or hasattr(thing, "iloc")
-
-
 def _repair(data: Any) -> str | None:
     if isinstance(data, IterableDataset):
         return "DataLoader(data, batch_size=32), or DataLoader(data, batch_size=None) if it yields whole batches"
-    if _is_array(data) or isinstance(data, Mapping):
+    if is_array(data) or isinstance(data, Mapping):
         return "Batches(data, batch_size=32), with a column for the targets if there are any"
-    if isinstance(data, tuple) and any(map(_is_array, data)):
+    if isinstance(data, tuple) and any(map(is_array, data)):
         return "Batches(X, y, batch_size=32, shuffle=True); for a single batch, [(X, y)]"
     is_iterable = isinstance(data, Iterable) and not isinstance(data, str | bytes)
     if isinstance(data, Dataset) or hasattr(data, "column_names") or not is_iterable:

@@ -19,19 +19,25 @@ from ..batches import Batches
 from ..tree import leaves
 
 # %% auto #0
-__all__ = ['digest', 'length_of', 'fingerprint', 'differences']
+__all__ = ['is_array', 'spread', 'digest', 'length_of', 'fingerprint', 'differences']
 
 # %% ../../nbs/feed/identity.ipynb #02dd4746
-def _spread(count: int, most: int) -> np.ndarray:
+def is_array(thing: Any) -> bool:
+    "Whether `thing` is a tensor, a NumPy array, or a table or column of pandas."
+    return isinstance(thing, torch.Tensor | np.ndarray) or hasattr(type(thing), "iloc")
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    "At most `most` positions, evenly spaced among `count`."
     return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
 
 
 def _bytes(leaf: Any) -> bytes:
     if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
-        some = leaf.detach().take(torch.from_numpy(_spread(leaf.numel(), 1024)).to(leaf.device))
+        some = leaf.detach().take(torch.from_numpy(spread(leaf.numel(), 1024)).to(leaf.device))
         return some.cpu().view(torch.uint8).numpy().tobytes()
     if isinstance(leaf, np.ndarray):
-        values = leaf.flat[_spread(leaf.size, 1024)]
+        values = leaf.flat[spread(leaf.size, 1024)]
         return str(digest(values[:256].tolist())).encode() if leaf.dtype.kind in "OU" else values.tobytes()
     return (repr(leaf)[:1024] if isinstance(leaf, _PLAIN) else type(leaf).__name__).encode(errors="replace")
 
@@ -56,18 +62,17 @@ def digest(thing: Any) -> int:
 def _column_digest(column: Any) -> int:
     if isinstance(column, torch.Tensor | np.ndarray):
         return digest(column)
-    rows = _spread(len(column), 32).tolist()
+    rows = spread(len(column), 32).tolist()
     if hasattr(column, "iloc"):
         return digest(column.iloc[rows].to_numpy())
     return digest([[leaf for _, leaf in islice(leaves(column[row]), 8)] for row in rows])
 
 
 def _contents(thing: Any, path: str, rows: int, depth: int = 0) -> Iterator[tuple[str, int]]:
-    is_array = isinstance(thing, torch.Tensor | np.ndarray) or hasattr(type(thing), "iloc")
-    if is_array or isinstance(thing, list | tuple | range):
+    if is_array(thing) or isinstance(thing, list | tuple | range):
         if getattr(thing, "ndim", 1) and len(thing) >= max(rows, 1):
             yield path, _column_digest(thing)
-        parts = {} if is_array or len(thing) > 16 else dict(enumerate(thing))
+        parts = {} if is_array(thing) or len(thing) > 16 else dict(enumerate(thing))
     elif isinstance(thing, Mapping):
         parts = dict(thing) if len(thing) <= 16 else {}
     else:

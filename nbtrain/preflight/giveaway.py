@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from ..feed.identity import spread
 from nbtrain.preflight.check import (
     PreflightContext,
     data_check,
 )
 from .labels import column_of, labels_of
 from .report import CheckResult
-from .sample import CannotApply, Sample, spread
+from .sample import CannotApply, Sample
 
 # %% auto #0
 __all__ = ['is_serial', 'label_leak']

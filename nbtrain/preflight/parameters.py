@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import ConfigError, DatasetError, counted, listed
+from ..feed.identity import spread
 from nbtrain.preflight.check import (
     CheckType,
     PreflightContext,
@@ -22,7 +23,7 @@ from nbtrain.preflight.check import (
 )
 from .probe import Probe
 from .report import CheckResult, Status
-from .sample import CannotApply, spread
+from .sample import CannotApply
 from .undo import is_dense, is_own
 from .watch import leaves_under
 

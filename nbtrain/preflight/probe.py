@@ -28,8 +28,9 @@ from ..optimizers import names_of, parameters_of
 from .readers import read
 from .report import CheckResult, Status
 from .sample import CannotApply, Part, Sample, tensors_of
-from .trial import Trial, copied, try_batch
+from .trial import Trial, try_batch
 from .undo import Undo, is_dense, seed_quietly
+from ..replay import copied
 from ..shards import is_sharded
 from ..state import State
 from ..steps import Stepper

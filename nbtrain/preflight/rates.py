@@ -15,12 +15,13 @@ import numpy as np
 from torch.optim import lr_scheduler as schedulers
 
 from ..errors import ConfigError, NonFiniteError, counted, headline, step_error
+from ..feed.identity import spread
 from ..optimizers import parameters_of
 from .check import CheckType, PreflightCheck, PreflightContext, preflight_check
 from .losses import against_chance
 from .probe import Probe
 from .report import CheckResult, Status
-from .sample import CannotApply, Part, spread
+from .sample import CannotApply, Part
 from .trial import all_finite
 from .undo import Undo, is_dense, seed_quietly
 from ..tree import map_leaves

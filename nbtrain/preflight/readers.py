@@ -13,6 +13,7 @@ import torch
 from torch.utils import data as td
 
 from ..batches import Batches
+from ..feed.identity import is_array
 from .loaders import Indexed, Loaded, base_of
 from .sample import CannotApply, Sample
 from .tables import Ragged, Table, numbers_of
@@ -22,20 +23,16 @@ from ..tree import leaves
 __all__ = ['read']
 
 # %% ../../nbs/preflight/readers.ipynb #e38b105b
-def _is_array(thing: Any) -> bool:
-    return isinstance(thing, torch.Tensor | np.ndarray) or hasattr(thing, "iloc")
-
-
 def _alone(data: Any) -> Sample | None:
     if isinstance(data, np.ndarray) and data.dtype == object and data.ndim == 1:
         data = data.tolist()
     if isinstance(data, Mapping):
         return Table({key: numbers_of(column) for key, column in data.items()}) if data else Sample([])
-    if _is_array(data):
+    if is_array(data):
         table = Table(numbers_of(data))
         table.titles = {"": [str(title) for title in getattr(data, "columns", ())]}
         return table
-    if isinstance(data, tuple) and data and _is_array(data[0]):
+    if isinstance(data, tuple) and data and is_array(data[0]):
         return Table(tuple(map(numbers_of, data)))
     if not isinstance(data, list | tuple):
         is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, Batches | str)
@@ -55,8 +52,8 @@ def _as_batch(samples: list[Any]) -> Any:
             return {key: stacked(each) for key, each in part.items()}
         if isinstance(part, list | tuple) and not all(isinstance(each, int | float | np.number) for each in part):
             return [stacked(each) for each in part]
-        is_numbers = isinstance(part, int | float | np.number | list | tuple) or _is_array(part)
-        return numbers_of(part if _is_array(part) else np.array(part))[None] if is_numbers else [part]
+        is_numbers = isinstance(part, int | float | np.number | list | tuple) or is_array(part)
+        return numbers_of(part if is_array(part) else np.array(part))[None] if is_numbers else [part]
 
     return stacked(samples[0])
 

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from ..errors import DatasetError, counted
+from ..feed.identity import spread
 from .undo import is_dense
 from ..steps import is_row
 from ..tree import batch_size, leaves
 
 # %% auto #0
-__all__ = ['WHOLE_ROWS', 'SAMPLED_ROWS', 'MOST_BYTES', 'MOST_SECONDS', 'CannotApply', 'tensors_of', 'spread', 'Part', 'Found',
-           'Sample']
+__all__ = ['WHOLE_ROWS', 'SAMPLED_ROWS', 'MOST_BYTES', 'MOST_SECONDS', 'CannotApply', 'tensors_of', 'Part', 'Found', 'Sample']
 
 # %% ../../nbs/preflight/sample.ipynb #92ea1993
 class CannotApply(Exception):
@@ -40,11 +40,6 @@ def tensors_of(batch: Any) -> dict[str, torch.Tensor]:
         if is_dense(leaf := leaf.detach().as_subclass(torch.Tensor)) and leaf.ndim:
             found[path] = leaf
     return found
-
-
-def spread(count: int, most: int) -> np.ndarray:
-    "At most `most` positions, evenly spaced among `count`."
-    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
 
 
 @dataclass

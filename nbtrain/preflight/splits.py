@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ..errors import listed
+from ..feed.identity import spread
 from nbtrain.preflight.check import (
     PreflightContext,
     data_check,
@@ -22,7 +23,7 @@ from .giveaway import is_serial
 from .integrity import constant_columns
 from .loaders import Loaded, base_of
 from .report import CheckResult
-from .sample import CannotApply, Sample, spread
+from .sample import CannotApply, Sample
 
 # %% auto #0
 __all__ = ['split_overlap', 'split_scale', 'input_scale', 'constant_inputs']

@@ -18,13 +18,14 @@ from ..callback import Dispatcher
 from ..checks import count_nonfinite
 from ..errors import NonFiniteError, TrainingError, is_poisoned, release, step_error
 from .watch import Watcher, leaves_under
+from ..replay import copied
 from ..state import State
 from ..tally import Result
-from ..tree import detached, map_leaves, to_cpu
+from ..tree import detached, to_cpu
 from ..update import Updater
 
 # %% auto #0
-__all__ = ['Trial', 'copied', 'all_finite', 'try_batch']
+__all__ = ['Trial', 'all_finite', 'try_batch']
 
 # %% ../../nbs/preflight/trial.ipynb #5767a42c
 @dataclass
@@ -53,17 +54,6 @@ class Trial:
         return self.results[0].targets if self.results else None
 
 # %% ../../nbs/preflight/trial.ipynb #1e66efad
-def copied(batch: Any) -> Any:
-    "`batch` with tensors of its own, which a step may change in place."
-
-    def own(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return leaf.clone() if hasattr(leaf, "clone") else leaf.copy() if hasattr(leaf, "__array__") else leaf
-
-    return map_leaves(own, batch)
-
-
 @contextmanager
 def _listening(model: nn.Module, trial: Trial, edit: Any) -> Iterator[None]:
     def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
