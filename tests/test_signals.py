@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+import weakref
 
 import pytest
 import torch
@@ -57,11 +58,13 @@ def finishes_exactly(folder, expected):
 
 def send_to_group(number):
     """From another process, as a terminal or a scheduler would, to the fit and its workers."""
-    group = os.getpgid(0)
+    group, (gate, opener) = os.getpgid(0), os.pipe()
     if not (sender := os.fork()):
         os.setpgid(0, 0)
+        os.read(gate, 1)  # until the fit is past its after-fork hooks, whose exceptions Python drops
         os.killpg(group, number)
         os._exit(0)
+    os.write(opener, b"!")
     os.waitpid(sender, 0)
     time.sleep(0.1)  # for a worker to die of it, if it is going to
 
@@ -74,6 +77,17 @@ def ctrl_c_twice(state):
     ctrl_c(state)
     ctrl_c(state)
     raise AssertionError("the second interrupt did not interrupt")
+
+
+def second_ctrl_c_is_dropped(state):
+    ctrl_c(state)
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+
+
+def third_ctrl_c(state):
+    second_ctrl_c_is_dropped(state)
+    ctrl_c(state)
+    raise AssertionError("the third interrupt did not interrupt")
 
 
 def terminate(state):
@@ -107,6 +121,8 @@ def limit_file_size(state):
     [
         (ctrl_c, 1, "KeyboardInterrupt: fit-1 interrupted at step 8", 8, "interrupted"),
         (ctrl_c_twice, 1, "KeyboardInterrupt: fit-1 interrupted at step 7", 7, "interrupted"),
+        (second_ctrl_c_is_dropped, 1, "Exception ignored", 8, "interrupted"),
+        (third_ctrl_c, 1, "KeyboardInterrupt: fit-1 interrupted at step 7", 7, "interrupted"),
         (terminate, 143, "", 8, "interrupted"),
         (die_in_the_next_save, -9, "", 6, "interrupted"),
         (die_before_the_ledger, -9, "", 8, "interrupted"),
