@@ -44,6 +44,11 @@ def ratio_metric(higher_is_better: bool, finish: Callable[[float], float] = floa
     return decorate
 
 # %% ../nbs/metrics.ipynb #4a6f11c9
+def _is_single(scores: torch.Tensor, targets: torch.Tensor) -> bool:
+    "Whether there is one score for each sample, pixel or token, rather than one for each class or label."
+    return scores.numel() == targets.numel() and (scores.ndim < 2 or 1 in (scores.shape[1], scores.shape[-1]))
+
+
 def _classes_last(scores: torch.Tensor, targets: torch.Tensor, dim: int | None) -> torch.Tensor:
     if dim is not None:
         return scores.movedim(dim, -1)
@@ -68,7 +73,7 @@ def accuracy(
     threshold: float = 0.0,  # above this a single score means yes: 0 for logits, 0.5 for probabilities
 ) -> Any:
     "The fraction of targets that are predicted."
-    if outputs.numel() == targets.numel() and (outputs.ndim == 1 or 1 in (outputs.shape[1], outputs.shape[-1])):
+    if _is_single(outputs, targets):
         targets = targets.flatten()
         hits = outputs.flatten() == targets
         if outputs.is_floating_point():
@@ -130,7 +135,7 @@ class WholeSet:
 
     def _predict(self, logits: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if logits.numel() == targets.numel():  # a yes or no for each logit
-            if logits.ndim < 2 or logits.shape[1] == 1:  # one label, for each sample or each pixel
+            if _is_single(logits, targets):
                 counts = targets.flatten() != self.ignore_index
                 logits, targets = logits.flatten()[counts], targets.flatten()[counts]
             else:
