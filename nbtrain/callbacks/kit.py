@@ -15,12 +15,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..callback import Callback
+from ..compiling import bare_name
 from ..errors import ConfigError, choose, suggest
 from ..state import State
 
 # %% auto #0
-__all__ = ['check_names', 'plain_name', 'modules_named', 'parameters_named', 'within', 'optimizers_of', 'declared', 'Part',
-           'Carried']
+__all__ = ['check_names', 'modules_named', 'parameters_named', 'within', 'optimizers_of', 'declared', 'Part', 'Carried']
 
 # %% ../../nbs/callbacks/kit.ipynb #6465ebf7
 def check_names(owner: str, names: Sequence[Any]) -> tuple[str, ...]:
@@ -31,12 +31,7 @@ def check_names(owner: str, names: Sequence[Any]) -> tuple[str, ...]:
 
 
 def _parts(name: str) -> list[str]:
-    return [part for part in name.split(".") if part not in ("", "_orig_mod")]
-
-
-def plain_name(name: str) -> str:
-    "A module's `name` without what `torch.compile` adds to it."
-    return ".".join(_parts(name))
+    return [part for part in bare_name(name).split(".") if part]
 
 
 def _pick(named: Mapping[str, Any], patterns: Sequence[str], model: nn.Module, deep: bool) -> list[Any]:
@@ -48,7 +43,7 @@ def _pick(named: Mapping[str, Any], patterns: Sequence[str], model: nn.Module, d
         )
         matches = [name for name in sized if all(map(fnmatchcase, _parts(name), wanted))]
         if not matches:
-            choices = [plain_name(name) for name, _ in model.named_modules() if _parts(name)]
+            choices = [bare_name(name) for name, _ in model.named_modules() if _parts(name)]
             what = "parameters" if deep else "module"
             raise ConfigError(f"The model has no {what} at {pattern!r}. {suggest(pattern, choices)}")
         found |= {id(named[name]): named[name] for name in matches}
@@ -58,7 +53,7 @@ def _pick(named: Mapping[str, Any], patterns: Sequence[str], model: nn.Module, d
 def modules_named(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
     "The modules that `names` match."
     modules = model.named_modules(remove_duplicate=False)
-    return _pick({plain_name(name): module for name, module in modules}, names, model, deep=False)
+    return _pick({bare_name(name): module for name, module in modules}, names, model, deep=False)
 
 
 def parameters_named(model: nn.Module, names: Sequence[str]) -> list[nn.Parameter]:

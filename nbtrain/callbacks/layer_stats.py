@@ -16,8 +16,9 @@ import torch
 from torch import nn
 
 from ..callback import Callback
-from .kit import check_names, modules_named, plain_name
+from .kit import check_names, modules_named
 from ..checks import arrays
+from ..compiling import bare_name
 from ..devices import read
 from ..display.charts import Chart, Curve, thin
 from ..errors import ConfigError, listed, positive, suggest
@@ -121,7 +122,7 @@ def _curve(series: Series, label: str) -> Curve:
 
 # %% ../../nbs/callbacks/layer_stats.ipynb #3a51942e
 def _chosen(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, tuple[nn.Module, list[nn.Parameter]]]:
-    modules = {plain_name(name) or "model": module for name, module in model.named_modules()}
+    modules = {bare_name(name) or "model": module for name, module in model.named_modules()}
     if patterns is None:
         own = {name: (module, [*module.parameters(recurse=False)]) for name, module in modules.items()}
         return {name: (module, weights) for name, (module, weights) in own.items() if weights or not module._modules}
