@@ -56,7 +56,7 @@ INTERNAL = {
 # What a callback or a condition defines for the trainer to call. `Callback` and `Condition` answer for it.
 PROTOCOL = {
     *vars(Callback),
-    *("state_dict", "load_state_dict", "settings", "watches", "panel", "panel_title", "sets_rates"),
+    *("state_dict", "load_state_dict", "settings", "watches", "panel", "panel_title", "sets_rates", "leaves_alone"),
     *("holds", "memory", "due", "start"),
 }
 

@@ -31,7 +31,7 @@ from nbtrain import (
     one_cycle,
 )
 from nbtrain.callback import HOOKS
-from nbtrain.callbacks import LayerStats
+from nbtrain.callbacks import EarlyStopping, Freeze, Hook, LayerStats, LinearWarmup
 from nbtrain.metrics import WholeSet
 from nbtrain.preflight import (
     CheckResult,
@@ -347,6 +347,35 @@ def test_a_callback_that_only_watches_does_not_excuse_a_nan():
     x[7, 1] = math.nan
     with pytest.raises(PreflightError, match="no_nan_values"):
         make_trainer(preflight=True).fit(Batches(x, y, batch_size=8), epochs=1, callbacks=[LayerStats()])
+
+
+def statuses(callback):
+    x, y = toy_data()
+    report = make_trainer(callbacks=[callback]).check(Batches(x[:, :3], y, batch_size=8))
+    return {result.name: result.status for result in report}
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "status"),
+    [
+        (LayerStats, (), "failed"),
+        (EarlyStopping, ("train/loss",), "failed"),
+        (Hook, ("train/loss", print), "failed"),
+        (Freeze, ("0",), "failed"),
+        (LinearWarmup, (5,), "warning"),
+    ],
+)
+def test_a_callback_is_judged_by_what_it_declares(kind, arguments, status):
+    class Renamed(kind):
+        pass
+
+    class Widening(kind):
+        def on_batch_begin(self, state, batch):
+            return F.pad(batch[0], (0, 1)), batch[1]
+
+    found = statuses(kind(*arguments))
+    assert found["training_step"] == status and statuses(Renamed(*arguments)) == found
+    assert statuses(Widening(*arguments))["training_step"] == "warning"
 
 
 def hidden_ignore(outputs, targets):

@@ -45,10 +45,11 @@ def unfreeze(model: nn.Module, *names: str) -> None:
     "Train the parts of `model` called `names`, or all of it."
     _set_trainable(model, check_names("unfreeze", names or [""]), True)
 
-# %% ../../nbs/callbacks/freezing.ipynb #794ee493
+# %% ../../nbs/callbacks/freezing.ipynb #827303c1
 class Freeze(Carried, Callback):
     "Keeps the parts of the model called `names` frozen during a fit."
 
+    leaves_alone = ("setup",)
     order = -10
     memory: tuple[str, ...] = ("found",)
 
@@ -78,10 +79,11 @@ class Freeze(Carried, Callback):
         if self._state is not None:  # the last checkpoint of a fit is taken after the layers are given back
             self._apply(self._state)
 
-# %% ../../nbs/callbacks/freezing.ipynb #e6d77c9b
+# %% ../../nbs/callbacks/freezing.ipynb #eaa61231
 class Unfreeze(Freeze):
     "Freezes `stages`, and unfreezes one after every so many `epochs` (by default one) or `steps`."
 
+    leaves_alone = ("setup",)
     memory = ("found", "origin", "released")
 
     def __init__(self, *stages: str | Sequence[str], epochs: int | None = None, steps: int | None = None) -> None:

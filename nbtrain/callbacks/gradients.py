@@ -18,10 +18,11 @@ from ..state import State
 # %% auto #0
 __all__ = ['ClipValue']
 
-# %% ../../nbs/callbacks/gradients.ipynb #ee4565fc
+# %% ../../nbs/callbacks/gradients.ipynb #dd1fe4e0
 class ClipValue(Callback):
     "Clamps the gradients between `-limit` and `limit`."
 
+    leaves_alone = ("setup",)
     order = 100  # after the callbacks that look at the gradients, or add to them
 
     def __init__(

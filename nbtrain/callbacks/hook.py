@@ -18,10 +18,11 @@ from ..state import State
 # %% auto #0
 __all__ = ['Hook']
 
-# %% ../../nbs/callbacks/hook.ipynb #2259bade
+# %% ../../nbs/callbacks/hook.ipynb #996005aa
 class Hook(Callback):
     "A callback that runs `actions` when `condition` is true."
 
+    leaves_alone = ("setup",)
     order = 100  # after the callbacks that log what it may be watching
 
     def __init__(

@@ -78,9 +78,11 @@ def declared(callback: Any, *names: str) -> dict[str, Any]:
     "The attributes `names`, for a `settings` method."
     return {name: getattr(callback, name) for name in names}
 
-# %% ../../nbs/callbacks/kit.ipynb #1da87963
+# %% ../../nbs/callbacks/kit.ipynb #08efb8e0
 class Part(Callback):
     "Some `methods` of a larger callback, at an `order` of their own."
+
+    leaves_alone = ("setup",)
 
     def __init__(
         self,

@@ -120,7 +120,7 @@ def _curve(series: Series, label: str) -> Curve:
     steps, _, means, _ = thin(series)
     return Curve(steps, means, 0, "line" if len(steps) > 1 else "dots", label)
 
-# %% ../../nbs/callbacks/layer_stats.ipynb #3a51942e
+# %% ../../nbs/callbacks/layer_stats.ipynb #0ad6ab49
 def _chosen(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, tuple[nn.Module, list[nn.Parameter]]]:
     modules = {bare_name(name) or "model": module for name, module in model.named_modules()}
     if patterns is None:
@@ -133,6 +133,7 @@ def _chosen(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, tuple
 class LayerStats(Callback):
     "Samples each layer's activations, gradients and updates."
 
+    leaves_alone = ("setup", "step")
     panel_title = "Layers"
 
     def __init__(

@@ -25,9 +25,11 @@ from ..tree import batch_size, leaves, outline
 # %% auto #0
 __all__ = ['Penalty', 'WeightPenalty', 'ActivationPenalty']
 
-# %% ../../nbs/callbacks/penalties.ipynb #a288aa95
+# %% ../../nbs/callbacks/penalties.ipynb #07ddc5de
 class Penalty(Callback):
     "Adds `function(model)` to the training loss."
+
+    leaves_alone = ("setup",)
 
     def __init__(
         self,
@@ -121,9 +123,11 @@ class WeightPenalty(Penalty):
         amounts = [self.function(each) for each in paying if self.biases or each.ndim > 1]
         return sum(amounts) if amounts else None
 
-# %% ../../nbs/callbacks/penalties.ipynb #310e3d03
+# %% ../../nbs/callbacks/penalties.ipynb #8668f01f
 class ActivationPenalty(Penalty):
     "Penalises large outputs of the modules `names`."
+
+    leaves_alone = ("setup",)
 
     def __init__(
         self,

@@ -21,8 +21,9 @@ from ..state import State
 # %% auto #0
 __all__ = ['LinearWarmup', 'ConstantWarmup', 'EpochSchedule', 'ReduceOnPlateau']
 
-# %% ../../nbs/callbacks/rates.ipynb #5784c8da
+# %% ../../nbs/callbacks/rates.ipynb #18e07b8f
 class _Warmup(Carried, Callback):
+    leaves_alone = ("setup",)
     memory = ("origin",)
 
     def __init__(self, steps: int) -> None:
@@ -66,10 +67,11 @@ class ConstantWarmup(_Warmup):
     def _factor(self, done: int) -> float:
         return self.factor
 
-# %% ../../nbs/callbacks/rates.ipynb #877cbf82
+# %% ../../nbs/callbacks/rates.ipynb #8a89db52
 class EpochSchedule(Callback):
     "Advances a torch scheduler after each epoch."
 
+    leaves_alone = ("setup",)
     sets_rates = True
 
     def __init__(
@@ -149,10 +151,11 @@ def _check(scheduler: Any, phases: list[str], state: State) -> None:
     if state.loop.schedules[phases[0]].scheduler is not None:
         raise ConfigError("EpochSchedule and schedule= would both set the rate. Keep one; a warm-up goes with either.")
 
-# %% ../../nbs/callbacks/rates.ipynb #9f7e4e05
+# %% ../../nbs/callbacks/rates.ipynb #ff9dd7bb
 class ReduceOnPlateau(Callback):
     "Multiplies the rate by `factor` when `monitor` has not improved for more than `patience` validations."
 
+    leaves_alone = ("setup",)
     order = 100  # after the callbacks that log what it may be watching
 
     def __init__(

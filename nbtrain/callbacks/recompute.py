@@ -23,7 +23,7 @@ from ..state import State
 # %% auto #0
 __all__ = ['recomputing', 'Recompute']
 
-# %% ../../nbs/callbacks/recompute.ipynb #41dbf65e
+# %% ../../nbs/callbacks/recompute.ipynb #e474209b
 _COMPILER_COUNTS_ONCE = (
     torch.__version__ >= "2.13"
 )  # 2.6 counts a recomputed batch twice; this is the first seen not to
@@ -89,6 +89,8 @@ def recomputing(model: nn.Module, *names: str) -> ExitStack:
 
 class Recompute(Callback):
     "Keeps no activations inside the modules `names` during a fit, and computes them again in the backward pass."
+
+    leaves_alone = ("setup",)
 
     def __init__(self, *names: str) -> None:
         self.names, self._undo = check_names("Recompute", names), ExitStack()

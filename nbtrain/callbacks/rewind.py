@@ -35,10 +35,11 @@ def height(losses: Sequence[float], first: float) -> tuple[float, float]:
     unit = max(jumps[int(0.95 * len(jumps))] * max(1, 20 / len(calm)), abs(level) / 10, abs(first) / 50, 1e-12)
     return sum(loss - level for loss in latest) / 3 / unit, level
 
-# %% ../../nbs/callbacks/rewind.ipynb #27e236df
+# %% ../../nbs/callbacks/rewind.ipynb #a7a60bab
 class Rewind(Callback):
     "On a loss spike or a step that is not finite, goes back to a recent good state and carries on."
 
+    leaves_alone = ("setup",)
     order = -100  # so that other callbacks never meet the spoiled weights at the end of a step
 
     def __init__(

@@ -18,7 +18,7 @@ from ..state import State
 # %% auto #0
 __all__ = ['SystemUse']
 
-# %% ../../nbs/callbacks/system.ipynb #50d351b9
+# %% ../../nbs/callbacks/system.ipynb #680ec9c1
 def _cpu_and_memory() -> tuple[float, float]:
     import psutil
 
@@ -32,6 +32,8 @@ def _cpu_and_memory() -> tuple[float, float]:
 
 class SystemUse(Callback):
     "Logs the use of CPU, memory and GPU."
+
+    leaves_alone = ("setup",)
 
     def on_train_begin(self, state: State) -> None:
         self._since, self._points = (time.perf_counter(), _cpu_and_memory()[0]), len(state.history.get("step", ()))

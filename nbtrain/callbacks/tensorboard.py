@@ -19,10 +19,11 @@ from ..state import State
 # %% auto #0
 __all__ = ['TensorBoard']
 
-# %% ../../nbs/callbacks/tensorboard.ipynb #64647244
+# %% ../../nbs/callbacks/tensorboard.ipynb #e74d975d
 class TensorBoard(Callback):
     "Writes the history for TensorBoard."
 
+    leaves_alone = ("setup",)
     order = 1000  # after the callbacks that log
 
     def __init__(

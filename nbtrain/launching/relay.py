@@ -26,7 +26,7 @@ from ..state import State
 # %% auto #0
 __all__ = ['Relay', 'Mirror']
 
-# %% ../../nbs/launching/relay.ipynb #e0ee8c30
+# %% ../../nbs/launching/relay.ipynb #6e7bff5b
 _FIELDS = (
     *("name", "step", "epoch", "first_step", "total_steps", "epoch_done", "validates", "monitor", "samples_seen"),
     *("logs", "status", "reason", "settled", "elapsed"),
@@ -36,6 +36,7 @@ _FIELDS = (
 class Relay(Callback):
     "Writes the course of a fit to `file`, for a `Mirror`."
 
+    leaves_alone = ("setup",)
     order = math.inf
 
     def __init__(self, file: Path, has_panels: bool, progress: str | bool) -> None:

@@ -54,7 +54,7 @@ def _stand_in(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
                     own[name] = stand_ins.setdefault(tensor, twin)
     return stand_ins
 
-# %% ../../nbs/preflight/probe.ipynb #c0cd974a
+# %% ../../nbs/preflight/probe.ipynb #882e1c72
 def _twin(updater: Updater) -> Updater:
     "An updater with a plain stepper of its own, so that the fit's learns nothing from the probe's batches."
     twin, theirs = copy.copy(updater), updater.stepper
@@ -64,8 +64,6 @@ def _twin(updater: Updater) -> Updater:
 
 
 _EDITING = ("on_batch_begin", "after_outputs", "after_losses", "on_backward_begin")
-_ONLOOKERS = ("nbtrain.callbacks.layer_stats",)  # these listen at those hooks, and change nothing
-_PREPARING = ("on_train_begin", "on_epoch_begin")
 SECONDS = 8.0  # of running the model, after which further probes are skipped
 
 
@@ -91,16 +89,11 @@ class Probe:
         self.is_sharded = state.learner.engine.mesh is not None
         self.leak = 0.0  # see `leak_between_ranks`
         self._samples: dict[int, Any] = {}
-        listeners, callbacks = self.loop.hooks.listeners, self.loop.hooks.callbacks
-        editors = {name for name, each in callbacks.items() if type(each).__module__ not in _ONLOOKERS}
-        self.edits_batches = any(name in editors for name, _ in listeners["on_batch_begin"])
-        # Whether the fit may not run what the probe runs.
-        self.is_edited = any(name in editors for hook in _EDITING for name, _ in listeners[hook])
-        theirs = {name for name, each in callbacks.items() if not type(each).__module__.startswith("nbtrain.")}
-        self.is_prepared = any(name in theirs for hook in _PREPARING for name, _ in listeners[hook])
-        ours = ("nbtrain.checkpoint", "nbtrain.display", "nbtrain.callbacks.keys", "nbtrain.callbacks.early_stopping")
-        # Whether some callback might set the rate, or unfreeze a layer.
-        self.is_steered = not all(type(each).__module__.startswith(ours) for each in callbacks.values())
+        hooks = self.loop.hooks
+        self.edits_batches = hooks.may_change("step", "on_batch_begin")
+        self.is_edited = hooks.may_change("step", *_EDITING)  # so the fit may not run what the probe runs
+        self.is_prepared = hooks.may_change("setup", "on_train_begin", "on_epoch_begin")
+        self.is_steered = hooks.may_change("learning")
 
     @contextmanager
     def opened(self) -> Iterator[Probe]:
