@@ -13,8 +13,8 @@ from benchmarks.resuming import resuming
 from benchmarks.saving import saving
 from benchmarks.setting import Setting
 from benchmarks.steps import compiled, defaults, like
-from nbtrain.devices import pick_device
-from nbtrain.errors import ConfigError
+from nbtrain.base.devices import pick_device
+from nbtrain.base.errors import ConfigError
 
 PARTS = {part.__name__: part for part in (defaults, like, compiled, live, saving, resuming, importing, long_run)}
 

@@ -22,35 +22,35 @@ website:
       - section: Reference
         contents:
           - reference.ipynb
-          - trainer.ipynb
-          - run.ipynb
-          - history.ipynb
-          - comparison.ipynb
-          - rate_finder.ipynb
-          - feed/index.ipynb
-          - batches.ipynb
-          - steps.ipynb
-          - compiling.ipynb
+          - fit/trainer.ipynb
+          - fit/run.ipynb
+          - core/history.ipynb
+          - fit/comparison.ipynb
+          - fit/rate_finder.ipynb
+          - data/index.ipynb
+          - core/batches.ipynb
+          - engine/forward.ipynb
+          - engine/compiling.ipynb
           - metrics.ipynb
-          - schedules.ipynb
+          - engine/schedules.ipynb
           - conditions.ipynb
           - checks.ipynb
           - expectations.ipynb
-          - errors.ipynb
+          - base/errors.ipynb
           - script.ipynb
           - launching/index.ipynb
           - section: Callbacks
             contents:
               - callbacks/index.ipynb
-              - callback.ipynb
-              - state.ipynb
+              - core/callback.ipynb
+              - core/state.ipynb
               - auto: callbacks/*
           - section: Checkpoints
             contents:
               - checkpoint/index.ipynb
-              - checkpoint/keeper.ipynb
+              - checkpoint/saving.ipynb
               - checkpoint/retention.ipynb
-              - checkpoint/store.ipynb
+              - checkpoint/files.ipynb
               - checkpoint/savers.ipynb
               - checkpoint/format.ipynb
           - section: Preflight
@@ -71,7 +71,7 @@ website:
       - section: The source
         contents:
           - CONTRIBUTING.md
-          - section: Entry
+          - section: Entry points
             contents:
               - package.ipynb
               - cli.ipynb
@@ -79,21 +79,14 @@ website:
               - logs.ipynb
               - demo.ipynb
               - testing.ipynb
-          - section: Front door
+              - auto: launching/*
+          - section: Fit
             contents:
-              - arguments.ipynb
-              - assembly.ipynb
-              - fitting.ipynb
-              - resuming.ipynb
-              - replanning.ipynb
-              - settings.ipynb
+              - auto: fit/*
           - section: Callbacks
             contents:
               - callbacks/kit.ipynb
               - callbacks/keys.ipynb
-          - section: Checkpoints
-            contents:
-              - auto: checkpoint/*
           - section: Preflight
             contents:
               - auto: preflight/*
@@ -101,38 +94,27 @@ website:
             contents:
               - display/index.ipynb
               - auto: display/*
+          - section: Checkpoint
+            contents:
+              - auto: checkpoint/*
+          - section: Diagnosis
+            contents:
+              - auto: diagnosis/*
           - section: Engine
             contents:
-              - loop.ipynb
-              - stride.ipynb
-              - update.ipynb
-              - shortcuts.ipynb
-              - guard.ipynb
-              - blame.ipynb
-              - replay.ipynb
-              - tracing.ipynb
-              - own_loss.ipynb
-              - validation.ipynb
-              - learner.ipynb
-              - optimizers.ipynb
-              - modes.ipynb
-              - budget.ipynb
-              - signals.ipynb
-              - auto: feed/*
-          - section: Several processes
+              - engine/loop.ipynb
+              - engine/step.ipynb
+              - auto: engine/*
+          - section: Parallel
             contents:
               - parallel/index.ipynb
               - auto: parallel/*
-              - auto: launching/*
-          - section: Vocabulary
+          - section: Data
             contents:
-              - tally.ipynb
-              - metric_state.ipynb
-          - section: Ground
+              - auto: data/*
+          - section: Core
             contents:
-              - rng.ipynb
-              - tree.ipynb
-              - copies.ipynb
-              - devices.ipynb
-              - world.ipynb
-              - shards.ipynb
+              - auto: core/*
+          - section: Base
+            contents:
+              - auto: base/*

@@ -9,7 +9,7 @@ __all__ = ['Batches', 'Best', 'Callback', 'CheckpointError', 'Checkpoints', 'Con
            'accuracy', 'check_inf', 'check_nan', 'check_tensor', 'compare', 'cosine', 'launch', 'load_checkpoint',
            'load_run', 'one_cycle']
 
-# %% ../nbs/package.ipynb #2dddd279
+# %% ../nbs/package.ipynb #3ff15648
 import gc
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +17,7 @@ from typing import TYPE_CHECKING, Any
 _collects = gc.isenabled()
 gc.disable()
 try:
-    from nbtrain.batches import Batches
-    from nbtrain.callback import Callback, DebugCallback
-    from nbtrain.callbacks import EarlyStopping, Hook
-    from nbtrain.checkpoint import Best, Checkpoints, Last, load_checkpoint
-    from nbtrain.checks import check_inf, check_nan, check_tensor
-    from nbtrain.comparison import compare
-    from nbtrain.conditions import Every, Highest, Lowest
-    from nbtrain.errors import (
+    from nbtrain.base.errors import (
         CheckpointError,
         ConfigError,
         DatasetError,
@@ -35,13 +28,20 @@ try:
         TrainingError,
         WorkerError,
     )
+    from nbtrain.callbacks import EarlyStopping, Hook
+    from nbtrain.checkpoint import Best, Checkpoints, Last, load_checkpoint
+    from nbtrain.checks import check_inf, check_nan, check_tensor
+    from nbtrain.conditions import Every, Highest, Lowest
+    from nbtrain.core.batches import Batches
+    from nbtrain.core.callback import Callback, DebugCallback
+    from nbtrain.core.state import State
+    from nbtrain.engine.schedules import cosine, one_cycle
+    from nbtrain.engine.update import Phase
+    from nbtrain.fit.comparison import compare
+    from nbtrain.fit.run import Run, load_run
+    from nbtrain.fit.trainer import Trainer
     from nbtrain.metrics import accuracy
     from nbtrain.preflight import Preflight
-    from nbtrain.run import Run, load_run
-    from nbtrain.schedules import cosine, one_cycle
-    from nbtrain.state import State
-    from nbtrain.trainer import Trainer
-    from nbtrain.update import Phase
 finally:
     if _collects:
         gc.enable()

@@ -14,8 +14,8 @@ from nbtrain.conditions import Condition
 PACKAGES = "preflight checkpoint callbacks conditions metrics handwriting checks expectations script testing demo"
 # Types that are handed to the user, who has no need to import them.
 HANDED_OUT = """
-    history.History history.Series comparison.Comparison rate_finder.RateSweep errors.Failure errors.RankFailure
-    preflight.trial.Trial
+    core.history.History core.history.Series fit.comparison.Comparison fit.rate_finder.RateSweep
+    base.errors.Failure base.errors.RankFailure preflight.trial.Trial
 """
 # Classes that only nbtrain makes, so that their constructors are private.
 NEVER_MADE = {"State", "Run", "Checkpoint", "PreflightReport", *re.findall(r"[A-Z]\w+", HANDED_OUT)}

@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import gc
 import random
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset
 
 from nbtrain import Batches, Callback, Trainer
-from nbtrain.copies import clone
+from nbtrain.base.copies import clone
+from nbtrain.checkpoint.disk import DiskCheckpoints
 from nbtrain.testing import toy_data, toy_model
 
 
@@ -50,6 +52,13 @@ def loader(rows=40, seed=0, **options):
 def make_trainer(model=None, loss=F.cross_entropy, *arguments, **options):
     options = {"seed": 0, "device": "cpu", "progress": False, **options}
     return Trainer(toy_model() if model is None else model, loss, *arguments, **options)
+
+
+def wait_for_saves():
+    """Return when no checkpoint is being written in the background."""
+    for each in gc.get_objects():
+        if type(each) is DiskCheckpoints:
+            each.wait()
 
 
 def seed_everything(seed):

@@ -79,4 +79,4 @@ def test_no_skipped_sample_is_loaded():
 def test_importing_the_trainer_brings_nothing_heavy():
     _, modules = import_once()
     unwanted = {*HEAVY, "IPython", "PIL", "pandas", "torch._dynamo", "torch.distributed.fsdp"}
-    assert "nbtrain.trainer" in modules and not unwanted & {*modules}
+    assert "nbtrain.fit.trainer" in modules and not unwanted & {*modules}

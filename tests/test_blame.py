@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from nbtrain import Batches, Callback, NonFiniteError, Trainer, stride
-from nbtrain.callback import HOOKS
+from nbtrain import Batches, Callback, NonFiniteError, Trainer
+from nbtrain.core.callback import HOOKS
 from nbtrain.testing import same_weights, toy_data, toy_model
 
 NAN, INF = math.nan, math.inf
@@ -395,7 +395,7 @@ def test_a_replay_is_not_felt(monkeypatch):
         return model, heard, run.history["step/loss"]
 
     ours = fit()
-    monkeypatch.setattr(stride, "blame_a_rank", lambda *_: NonFiniteError("no replay"))
+    monkeypatch.setattr("nbtrain.engine.step.blame_a_rank", lambda *_: NonFiniteError("no replay"))
     without = fit()
     assert same_weights(ours[0], without[0]) and ours[1:] == without[1:]
 

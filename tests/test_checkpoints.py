@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from support import PauseAt, assert_same, batches, learned, make_trainer, numbers
+from support import PauseAt, assert_same, batches, learned, make_trainer, numbers, wait_for_saves
 from torch import nn
 
 from nbtrain import (
@@ -207,7 +207,7 @@ def test_a_failed_save_loses_nothing(tmp_path, monkeypatch, function):
     class FillsTheDisk(Callback):
         def on_epoch_begin(self, state):
             if state.epoch == 3 and not trainer.runs:
-                state.loop.hooks.callbacks["Checkpoints"].shelf.wait()
+                wait_for_saves()
                 monkeypatch.setattr(os, function, disk_full)
 
     expected, trainer = make_trainer(), make_trainer(dir=tmp_path, callbacks=[FillsTheDisk()])

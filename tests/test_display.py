@@ -17,17 +17,17 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from nbtrain import Batches, Best, Callback, DebugCallback, EarlyStopping, Phase, StepError, Trainer, accuracy, load_run
-from nbtrain.callback import hooks_of
+from nbtrain.base.errors import ConfigError
 from nbtrain.conditions import Every
+from nbtrain.core.callback import hooks_of
+from nbtrain.core.history import History
+from nbtrain.core.view import Story, story_of_run
 from nbtrain.display import live, pace, page, widget
 from nbtrain.display.charts import BUCKETS, Chart, Curve, chart_of, marks_of, thin
 from nbtrain.display.live import Live, Result
 from nbtrain.display.plots import Plot, grid
-from nbtrain.display.story import Story, story_of_run
 from nbtrain.display.text import Lines
 from nbtrain.display.widget import Widget
-from nbtrain.errors import ConfigError
-from nbtrain.history import History
 from nbtrain.testing import same_weights, toy_data, toy_model
 
 ODD = '<img src=x onerror="alert(1)"> $\\frac$ & 名前'
@@ -281,7 +281,7 @@ def test_a_fit_that_had_ended_is_shown_again(tmp_path, outputs, unpainted, monke
             return self.words
 
     trainer_with(Late(), dir=tmp_path).fit(*data(), epochs=2)
-    monkeypatch.setattr("nbtrain.assembly.make_display", lambda progress: Widget())
+    monkeypatch.setattr("nbtrain.fit.assembly.make_display", lambda progress: Widget())
     trainer_with(Late(), dir=tmp_path, resume=True).fit(*data(), epochs=2)
     assert len(outputs) == 1 and "already ended" in final(outputs) and "failed" not in final(outputs)
 

@@ -26,7 +26,7 @@ from nbtrain import (
     Trainer,
     accuracy,
 )
-from nbtrain.callback import HOOKS, CallbackGroup
+from nbtrain.core.callback import HOOKS, CallbackGroup
 from nbtrain.testing import same_weights, toy_data, toy_model
 
 X, Y = toy_data(16)

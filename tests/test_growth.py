@@ -6,13 +6,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from support import wait_for_saves
 
 from nbtrain import Batches, DebugCallback, Trainer, accuracy
-from nbtrain.checkpoint.keeper import Checkpoints
+from nbtrain.base.tree import leaves
 from nbtrain.display import live
 from nbtrain.display.widget import Widget
 from nbtrain.testing import toy_data
-from nbtrain.tree import leaves
 
 
 @pytest.mark.parametrize("has_folder", [False, True])
@@ -23,9 +23,7 @@ def test_only_the_history_grows(has_folder, tmp_path, monkeypatch):
 
     def count(state):
         if state.epoch in (5, 25):
-            for keeper in state.loop.hooks.callbacks.values():
-                if isinstance(keeper, Checkpoints):
-                    keeper.shelf.wait()
+            wait_for_saves()
             gc.collect()
             blocks.append(sys.getallocatedblocks())
 

@@ -28,9 +28,9 @@ from nbtrain import (
     one_cycle,
 )
 from nbtrain.callbacks import EMA
+from nbtrain.checkpoint.files import write
 from nbtrain.checkpoint.sharded import checksum
-from nbtrain.checkpoint.store import write
-from nbtrain.parallel.inquest import Inquest
+from nbtrain.parallel.failures import FailureReports
 from nbtrain.testing import toy_data
 
 pytestmark = pytest.mark.filterwarnings("ignore:Preflight")
@@ -111,7 +111,7 @@ def test_a_killed_rank_then_an_exact_resume(parallel, ranks, victim, tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def doomed():
-        Inquest.SECONDS = 0.2  # the dead do not answer, and who is named is not the subject here
+        FailureReports.SECONDS = 0.2  # the dead do not answer, and who is named is not the subject here
         fit(parallel, tmp_path / "bumpy", strike=DebugCallback("after_backward", die), every=1)
 
     assert all(isinstance(ending, Exception) for ending in on_ranks(doomed, size=ranks, may_fail=True))

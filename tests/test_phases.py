@@ -13,8 +13,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
 from nbtrain import Callback, ConfigError, DebugCallback, NonFiniteError, Phase, TrainingError, accuracy
+from nbtrain.base.copies import clone
 from nbtrain.callbacks import EMA, SWA, ClipValue, EpochSchedule, LinearWarmup, WeightPenalty
-from nbtrain.copies import clone
 from nbtrain.testing import toy_data, toy_model
 
 

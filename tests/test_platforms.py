@@ -18,7 +18,7 @@ from support import PauseAt, assert_same, batches, learned, loader, make_trainer
 
 from nbtrain import CheckpointError, DebugCallback, cli, load_checkpoint, load_run, script
 from nbtrain.callbacks import TensorBoard
-from nbtrain.feed.workers import start_worker
+from nbtrain.data.workers import start_worker
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulations are built from what Linux has")
 
@@ -82,7 +82,7 @@ def test_windows_locks_pauses_and_resumes(tmp_path):
 
 def test_macos_counts_memory_in_bytes(monkeypatch):
     monkeypatch.setattr("resource.getrusage", lambda who: types.SimpleNamespace(ru_maxrss=5 * 2**20))
-    monkeypatch.setattr("nbtrain.devices.sys", types.SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("nbtrain.base.devices.sys", types.SimpleNamespace(platform="darwin"))
     assert fit().runs[0].history["memory/peak_mb"] == [5, 5]
 
 

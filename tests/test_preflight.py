@@ -30,8 +30,8 @@ from nbtrain import (
     load_run,
     one_cycle,
 )
-from nbtrain.callback import HOOKS
 from nbtrain.callbacks import EarlyStopping, Freeze, Hook, LayerStats, LinearWarmup
+from nbtrain.core.callback import HOOKS
 from nbtrain.metrics import WholeSet
 from nbtrain.preflight import (
     CheckResult,

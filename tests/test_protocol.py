@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import PauseAt, batches, make_trainer
 
 from nbtrain import Callback, DebugCallback, Phase, accuracy
-from nbtrain.callback import HOOKS
+from nbtrain.core.callback import HOOKS
 from nbtrain.testing import toy_model
 
 

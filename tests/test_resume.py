@@ -16,7 +16,18 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Augmented, PauseAt, assert_same, batches, learned, loader, make_trainer, numbers, seed_everything
+from support import (
+    Augmented,
+    PauseAt,
+    assert_same,
+    batches,
+    learned,
+    loader,
+    make_trainer,
+    numbers,
+    seed_everything,
+    wait_for_saves,
+)
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler, random_split
 from torchmetrics.classification import MulticlassAUROC
@@ -39,8 +50,8 @@ from nbtrain import (
     one_cycle,
 )
 from nbtrain.conditions import NoImprovement
-from nbtrain.feed.identity import differences, fingerprint
-from nbtrain.feed.indexed import WorkerFeed
+from nbtrain.data.identity import differences, fingerprint
+from nbtrain.data.indexed import WorkerFeed
 from nbtrain.metrics import WholeSet
 from nbtrain.testing import toy_data, toy_model
 
@@ -484,7 +495,7 @@ def test_a_stop_at_an_epochs_end_is_in_that_epochs_checkpoint(tmp_path):
             return state.epoch == 2
 
         def on_train_end(self, state):
-            state.loop.hooks.callbacks["Checkpoints"].shelf.wait()
+            wait_for_saves()
             shutil.copytree(tmp_path / "run", tmp_path / "killed", dirs_exist_ok=True)
 
     make_trainer(dir=tmp_path / "run", callbacks=[Enough()]).fit(batches(), epochs=5)

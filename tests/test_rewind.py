@@ -9,8 +9,8 @@ from support import PauseAt, assert_same, batches, learned, make_trainer, number
 from torch import nn
 
 from nbtrain import Batches, Callback, ConfigError, NonFiniteError, Phase, cosine
+from nbtrain.base.copies import clone
 from nbtrain.callbacks.rewind import Rewind
-from nbtrain.copies import clone
 from nbtrain.testing import toy_model
 
 

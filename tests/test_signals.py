@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 from forking import Child
-from support import assert_same, loader, make_trainer, numbers
+from support import assert_same, loader, make_trainer, numbers, wait_for_saves
 
 from nbtrain import Callback, CheckpointError, Checkpoints, Every, load_checkpoint, load_run, one_cycle
 
@@ -95,7 +95,7 @@ def terminate(state):
 
 
 def die_in_the_next_save(state):
-    state.loop.hooks.callbacks["Checkpoints"].shelf.wait()
+    wait_for_saves()
 
     def half_a_save(contents, file):
         file.write(b"PK" * 10_000)
@@ -105,14 +105,14 @@ def die_in_the_next_save(state):
 
 
 def die_before_the_ledger(state):
-    from nbtrain.checkpoint.shelf import Ledger
+    from nbtrain.checkpoint.disk import Ledger
 
-    state.loop.hooks.callbacks["Checkpoints"].shelf.wait()
+    wait_for_saves()
     Ledger.add = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def limit_file_size(state):
-    state.loop.hooks.callbacks["Checkpoints"].shelf.wait()
+    wait_for_saves()
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
 

@@ -37,7 +37,7 @@ def test_the_index_leads_to_an_entry_for_every_public_name(staged):
 
 def test_a_page_has_no_directive_of_nbdevs_and_no_hidden_cell(staged):
     folder, _ = staged
-    assert not re.search(r"^# ?\| ?(export|default_exp|cuda)", text_of(folder / "trainer.ipynb"), re.M)
+    assert not re.search(r"^# ?\| ?(export|default_exp|cuda)", text_of(folder / "fit/trainer.ipynb"), re.M)
     assert "os.chdir" not in text_of(folder / "guides/scripts.ipynb")
 
 

@@ -34,9 +34,9 @@ from nbtrain import (
     cosine,
     one_cycle,
 )
+from nbtrain.base.tree import to_device
 from nbtrain.metrics import WholeSet, perplexity
 from nbtrain.testing import same_weights, toy_data, toy_model
-from nbtrain.tree import to_device
 
 X, Y = toy_data(40)
 

@@ -8,8 +8,7 @@ __all__ = ['ActivationPenalty', 'Callback', 'CallbackGroup', 'ClipValue', 'Const
            'Recompute', 'ReduceOnPlateau', 'Rewind', 'SWA', 'SystemUse', 'TensorBoard', 'Unfreeze', 'WeightPenalty',
            'freeze', 'recomputing', 'unfreeze']
 
-# %% ../../nbs/callbacks/index.ipynb #c050fc6c
-from ..callback import Callback, CallbackGroup, DebugCallback
+# %% ../../nbs/callbacks/index.ipynb #48d972ea
 from .averaging import EMA, SWA
 from .early_stopping import EarlyStopping
 from .freezing import Freeze, Unfreeze, freeze, unfreeze
@@ -24,6 +23,7 @@ from .recompute import Recompute, recomputing
 from .rewind import Rewind
 from .system import SystemUse
 from .tensorboard import TensorBoard
+from ..core.callback import Callback, CallbackGroup, DebugCallback
 
 _all_ = [
     ActivationPenalty,

@@ -7,8 +7,8 @@ __all__ = ['LIMITS', 'Best', 'Checkpoint', 'CheckpointLoader', 'CheckpointSaver'
            'ModelCheckpointSaver', 'RollingSaver', 'StateCheckpointLoader', 'StateCheckpointSaver',
            'export_safetensors', 'load_checkpoint', 'newest_match']
 
-# %% ../../nbs/checkpoint/index.ipynb #b6b7fe55
-from .keeper import Checkpoints
+# %% ../../nbs/checkpoint/index.ipynb #675b6fd2
+from .files import Checkpoint, export_safetensors, load_checkpoint
 from .memory import LIMITS
 from .retention import Best, Last
 from nbtrain.checkpoint.savers import (
@@ -21,7 +21,7 @@ from nbtrain.checkpoint.savers import (
     StateCheckpointSaver,
     newest_match,
 )
-from .store import Checkpoint, export_safetensors, load_checkpoint
+from .saving import Checkpoints
 
 _all_ = [
     LIMITS,

@@ -8,8 +8,8 @@ __all__ = ['CannotApply', 'CheckResult', 'CheckType', 'Preflight', 'PreflightChe
            'label_balance', 'label_range', 'memory', 'min_features', 'min_samples', 'no_constant_features',
            'no_inf_values', 'no_nan_values', 'overfit_one_batch', 'preflight_check']
 
-# %% ../../nbs/preflight/index.ipynb #532bcd8a
-from ..errors import PreflightError
+# %% ../../nbs/preflight/index.ipynb #4e68bebe
+from ..base.errors import PreflightError
 from .check import CheckType, PreflightCheck, PreflightContext, preflight_check
 from .classes import label_balance
 from .gate import PreflightWarning

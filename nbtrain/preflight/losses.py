@@ -30,10 +30,10 @@ from .watch import BY_CLASS, DISTANCES, Call
 __all__ = ['reach', 'double_activation', 'normalized_dimension', 'log_probabilities', 'broadcast', 'output_range',
            'against_chance', 'initial_loss']
 
-# %% ../../nbs/preflight/losses.ipynb #dbe4aa05
+# %% ../../nbs/preflight/losses.ipynb #75669104
 def _calls(context: PreflightContext, *kinds: str) -> list[Call]:
     probe = context.prober()
-    if probe.loop.hooks.listeners["after_outputs"] and probe.updaters[0].stepper.loss is not None:
+    if probe.loop.hooks.listeners["after_outputs"] and probe.updaters[0].forward.loss is not None:
         raise CannotApply("A callback may change the outputs on their way to the loss.")
     if not (calls := [call for call in probe.trial.watcher.calls if call.kind in kinds]):
         raise CannotApply("The step uses no loss that this applies to.")
