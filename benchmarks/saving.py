@@ -33,7 +33,7 @@ class Race(Checkpoints):
         start = self.now()
         super().on_batch_end(state)
         pause = self.now() - start
-        self.shelf.wait()
+        self.store.wait()
         return pause
 
     def _theirs(self, save: Any, state: State) -> float:

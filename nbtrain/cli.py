@@ -21,7 +21,8 @@ from .base.errors import CheckpointError, ConfigError, TrainingError, counted, s
 from .checkpoint.disk import Ledger
 from .checkpoint.files import export_safetensors, load_checkpoint, natural_order, read, seal_of
 from .checkpoint.record import read_facts
-from .checkpoint.run_store import fit_folder, is_live, stored_fits
+from .checkpoint.run_store import RunStore
+from .checkpoint.storage import is_live
 from .core.history import ranked
 from .fit.comparison import Comparison
 from .fit.run import Run, load_run
@@ -44,7 +45,7 @@ def _existing(given: str) -> Path:
 
 
 def _fits(folder: Path) -> list[Path]:
-    return [fit_folder(folder, number) for number in stored_fits(folder)] or [folder]
+    return [RunStore(folder).fit(number) for number in RunStore(folder).numbers()] or [folder]
 
 
 def _checkpoint_lines(run: Run) -> Iterator[str]:

@@ -41,9 +41,9 @@ ATTRIBUTES = {
 }
 # Members without an underscore, because nbtrain's other modules use them, that are private all the same.
 INTERNAL = {
-    "State": "learner loop started directions world adopt",
+    "State": "plan lifecycle services world adopt drop_batch",
     "Batches": "indices take",
-    "Checkpoints": "prepare shelf",
+    "Checkpoints": "prepare store source",
     "Last": "wants",
     "Best": "wants directed",
     "History": "add put state_dict load_state_dict",

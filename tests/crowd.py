@@ -9,7 +9,7 @@ from support import assert_same, make_trainer
 from torch import nn
 
 from nbtrain import Batches
-from nbtrain.parallel.parts import made_whole
+from nbtrain.base.shards import made_whole
 from nbtrain.testing import toy_data
 
 shards = pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch cannot shard on the CPU")

@@ -395,7 +395,7 @@ def test_a_replay_is_not_felt(monkeypatch):
         return model, heard, run.history["step/loss"]
 
     ours = fit()
-    monkeypatch.setattr("nbtrain.engine.step.blame_a_rank", lambda *_: NonFiniteError("no replay"))
+    monkeypatch.setattr("nbtrain.diagnosis.blame.Blame.__call__", lambda *_: NonFiniteError("no replay"))
     without = fit()
     assert same_weights(ours[0], without[0]) and ours[1:] == without[1:]
 

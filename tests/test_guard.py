@@ -229,7 +229,7 @@ def test_a_phase_that_fails_leaves_its_own_weights(bad):
 
 
 def test_the_guard_without_torchs_private_kernel(monkeypatch):
-    monkeypatch.setattr("nbtrain.engine.guard._CHECK_MANY", None)
+    monkeypatch.setattr("nbtrain.base.compat._CHECK_MANY", None)
     with pytest.raises(NonFiniteError, match="gradient"):
         guarded().fit(batches(), steps=2, callbacks=[Spoil([1], nan_gradient)])
 

@@ -183,7 +183,7 @@ def test_a_folder_in_use_or_out_of_sight_is_refused_on_all_ranks(tmp_path):
         sgd_trainer("ddp", dir=tmp_path).fit(rows(), steps=1)
         with pytest.raises(ConfigError, match="already holds a run"):
             sgd_trainer("ddp", dir=tmp_path).fit(rows(), steps=1)
-        from nbtrain.checkpoint.run_store import is_visible
+        from nbtrain.checkpoint.storage import is_visible
 
         is_visible.__defaults__ = (0.1,)
         sgd_trainer("ddp", dir=tmp_path / f"disk-{rank()}").fit(rows(), steps=1)

@@ -29,7 +29,7 @@ from nbtrain import (
 )
 from nbtrain.callbacks import EMA
 from nbtrain.checkpoint.files import write
-from nbtrain.checkpoint.sharded import checksum
+from nbtrain.checkpoint.storage import checksum
 from nbtrain.parallel.failures import FailureReports
 from nbtrain.testing import toy_data
 

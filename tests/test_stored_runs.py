@@ -15,7 +15,7 @@ from support import PauseAt, loader, make_trainer
 
 from nbtrain import Checkpoints, EarlyStopping, Last, accuracy, load_checkpoint, load_run, one_cycle
 from nbtrain.callbacks import EMA
-from nbtrain.checkpoint.files import FORMAT_VERSION
+from nbtrain.checkpoint.format import FORMAT_VERSION
 from nbtrain.testing import toy_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Preflight. WARNING random_validation")

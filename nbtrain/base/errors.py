@@ -14,14 +14,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .world import current
-
-if TYPE_CHECKING:
-    from nbtrain.fit.run import Run
 
 # %% auto #0
 __all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'counted', 'ConfigError', 'PreflightError', 'DatasetError',
@@ -74,7 +71,7 @@ class TrainingError(Exception):
         self.epoch: int | None = None
         self.step: int | None = None  # steps done when it happened
         self.rank: int | None = None  # where it happened, if there are several processes
-        self.run: Run | None = None  # the record of the fit so far
+        self.run: Any = None  # the `Run`: the record of the fit so far
         self.later: list[BaseException] = []  # what else went wrong while the fit wound down
 
     @property

@@ -5,7 +5,6 @@
 # %% ../../nbs/base/rng.ipynb #0da5a14f
 from __future__ import annotations
 
-import ctypes
 import random
 import types
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from .compat import generator_memory
 
 # %% auto #0
 __all__ = ['GENERATORS', 'state_of', 'set_state', 'capture', 'restore', 'seed_all', 'fork', 'forked', 'preserved', 'owned',
@@ -161,10 +162,8 @@ class Tracker:
     def __init__(self, generators: Sequence[Any] = ()) -> None:
         self.generators = generators
         self._python: Any = random.random.__self__  # type: ignore[attr-defined]
-        self._python_bytes = (ctypes.c_char * random.Random.__basicsize__).from_address(id(self._python))
         self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        twister = isinstance(self._bits, np.random.MT19937)  # 624 words and a position
-        self._numpy_bytes = (ctypes.c_char * (2500 if twister else 0)).from_address(self._bits.ctypes.state_address)
+        self._python_bytes, self._numpy_bytes = generator_memory(self._python), generator_memory(self._bits)
         self._seen: tuple[Any, Any] = (None, None)
         self._last = capture()
 
@@ -174,7 +173,7 @@ class Tracker:
         states = {**self._last, "torch": torch.default_generator.get_state()}
         if _HAS_ACCELERATOR:
             states |= _accelerator_states()
-        if python != self._seen[0]:
+        if python != self._seen[0] or not python[0]:
             states["python"] = random.getstate()
         # NumPy makes normal numbers in pairs, and hands out the second without moving.
         if numpy != self._seen[1] or not numpy or states["numpy"]["has_gauss"]:

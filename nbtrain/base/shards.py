@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from .copies import map_tensors
+
 # %% auto #0
-__all__ = ['is_sharded', 'local', 'whole', 'common', 'cut', 'like']
+__all__ = ['is_sharded', 'local', 'whole', 'common', 'cut', 'like', 'flags_of', 'made_whole']
 
 # %% ../../nbs/base/shards.ipynb #66736924
 def is_sharded(tensor: Any) -> bool:
@@ -59,3 +61,15 @@ def like(model: Any, tensor: Any) -> Any:
     if is_sharded(model) and is_whole and tensor.shape == model.shape:
         return cut(tensor, model.device_mesh, model.placements)
     return tensor
+
+# %% ../../nbs/base/shards.ipynb #9a75ed37
+def flags_of(node: Any) -> list[bool]:
+    "For each tensor in `node`, whether it is sharded."
+    flags: list[bool] = []
+    map_tensors(lambda tensor: flags.append(is_sharded(tensor)), node)
+    return flags
+
+
+def made_whole(state: Any) -> Any:
+    "`state` with no sharded tensor. If it has any, all ranks must ask."
+    return map_tensors(lambda tensor: whole(tensor).cpu() if is_sharded(tensor) else tensor, state)

@@ -22,10 +22,10 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import Dataset
 
 from . import rng
+from .compat import CAN_DISPATCH, DispatchMode, arguments_of, table_of, written_by
 from .copies import ATOMS
 
 # %% auto #0
@@ -97,18 +97,17 @@ def is_summable(thing: Any) -> bool:
     return is_dense(thing) and (thing.is_floating_point() or thing.dtype == torch.int64)
 
 
-class _Journal(TorchDispatchMode):
+class _Journal(DispatchMode):
     def __init__(self, undo: Undo) -> None:
         super().__init__()
         self.undo = undo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for position, argument in enumerate(func._schema.arguments if func._schema.is_mutable else ()):
-            if argument.alias_info and argument.alias_info.is_write:
-                given: Any = args[position] if position < len(args) else (kwargs or {}).get(argument.name)
-                for tensor in filter(is_dense, given if isinstance(given, list | tuple) else [given]):
-                    for data in self.undo.watched.pop(tensor.untyped_storage().data_ptr(), ()):
-                        self.undo.copies.append((data, data.to("cpu", copy=True)))
+        for name in written_by(func):
+            given: Any = arguments_of(func, args, kwargs).get(name)
+            for tensor in filter(is_dense, given if isinstance(given, list | tuple) else [given]):
+                for data in self.undo.watched.pop(tensor.untyped_storage().data_ptr(), ()):
+                    self.undo.copies.append((data, data.to("cpu", copy=True)))
         return func(*args, **(kwargs or {}))
 
 
@@ -137,8 +136,8 @@ class Undo:
             if type(thing) not in ATOMS and id(thing) not in seen and depth <= _DEEPEST:
                 seen.add(id(thing))
                 if isinstance(thing, nn.Module):  # however deep and wide the model is, all of it counts
-                    own = (*thing._modules.values(), *thing._parameters.values(), *thing._buffers.values())
-                    waiting.extendleft((part, 0) for part in own)
+                    for kind in ("modules", "parameters", "buffers"):
+                        waiting.extendleft((part, 0) for part in table_of(thing, kind).values())
                 waiting.extend((part, depth + 1) for part in self._note(thing))
 
     def _note(self, thing: Any) -> Any:
@@ -180,7 +179,7 @@ class Undo:
             data = thing.data
             self.tensors.append((thing, data, thing.grad if thing.is_leaf else None, thing.requires_grad))
             if is_dense(data) and not (data.numel() > 1 and 0 in data.stride()) and not data.is_inference():
-                if self._affords(data.nbytes):
+                if self._affords(data.nbytes) or not CAN_DISPATCH:
                     self.copies.append((data, data.clone()))
                 else:
                     self.watched.setdefault(data.untyped_storage().data_ptr(), []).append(data)

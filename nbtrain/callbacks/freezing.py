@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from ..base.compat import NORMS_WITH_STATISTICS
 from ..base.errors import ConfigError, listed, positive
+from ..base.modules import names_of, parameters_of
 from .kit import Carried, check_names, declared, parameters_named
 from ..core.callback import Callback
 from ..core.state import State
-from ..engine.optimizers import names_of, parameters_of
 
 # %% auto #0
 __all__ = ['freeze', 'unfreeze', 'Freeze', 'Unfreeze']
@@ -32,7 +32,7 @@ def _set_trainable(model: nn.Module, names: Sequence[str], trainable: bool) -> N
         parameter.requires_grad = trainable and (parameter.is_floating_point() or parameter.is_complex())
         parameter.grad = parameter.grad if trainable else None
     for part in (part for module in _covered(model, parameters) for part in module.modules()):
-        if isinstance(part, _NormBase):
+        if isinstance(part, NORMS_WITH_STATISTICS):
             part.train(trainable and model.training)
 
 

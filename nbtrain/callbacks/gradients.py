@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ..base.errors import positive
+from ..base.modules import parameters_of
 from .kit import declared, optimizers_of
 from ..core.callback import Callback
 from ..core.state import State
-from ..engine.optimizers import parameters_of
 
 # %% auto #0
 __all__ = ['ClipValue']

@@ -76,8 +76,8 @@ class Hook(Callback):
 
 def _act(action: Any, state: State) -> None:
     if hasattr(action, "save"):
-        state.learner.check()  # no saver takes overflowed weights
-        if not state.rank or state.learner.engine.mesh is not None:  # all ranks help to gather a sharded model
+        state.services.check_weights()  # no saver takes overflowed weights
+        if not state.rank or state.services.is_sharded:  # all ranks help to gather a sharded model
             action.save(suffix=state.step)
     elif takes_an_argument(action):
         action(state)

@@ -14,10 +14,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ..base.compat import bare_name
 from ..base.errors import ConfigError, choose, suggest
 from ..core.callback import Callback
 from ..core.state import State
-from ..engine.compiling import bare_name
 
 # %% auto #0
 __all__ = ['check_names', 'modules_named', 'parameters_named', 'within', 'optimizers_of', 'declared', 'Part', 'Carried']

@@ -15,8 +15,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..base.compat import CONVOLUTIONS, NORMS_WITH_STATISTICS, bare_name, table_of
 from ..base.devices import read
 from ..base.errors import ConfigError, listed, positive, suggest
+from ..base.modules import parameters_of
 from ..base.shards import whole
 from .kit import check_names, modules_named
 from ..checks import arrays
@@ -24,8 +26,6 @@ from ..core.callback import Callback
 from ..core.history import History, Series
 from ..core.state import State
 from ..display.charts import Chart, Curve, thin
-from ..engine.compiling import bare_name
-from ..engine.optimizers import parameters_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +35,7 @@ __all__ = ['activation_stats', 'findings_of', 'LayerStats']
 
 # %% ../../nbs/callbacks/layer_stats.ipynb #03e68f3f
 _RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish, nn.Softplus)
-_CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
+_CHANNELS_FIRST = (*CONVOLUTIONS, *NORMS_WITH_STATISTICS, nn.GroupNorm)
 
 
 def activation_stats(module: nn.Module, output: torch.Tensor, unit_dim: int) -> dict[str, torch.Tensor]:
@@ -125,7 +125,11 @@ def _chosen(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, tuple
     modules = {bare_name(name) or "model": module for name, module in model.named_modules()}
     if patterns is None:
         own = {name: (module, [*module.parameters(recurse=False)]) for name, module in modules.items()}
-        return {name: (module, weights) for name, (module, weights) in own.items() if weights or not module._modules}
+        return {
+            name: (module, weights)
+            for name, (module, weights) in own.items()
+            if weights or not table_of(module, "modules")
+        }
     named = set(modules_named(model, patterns))
     return {name: (module, [*module.parameters()]) for name, module in modules.items() if module in named}
 

@@ -15,16 +15,15 @@ from torch import nn
 from torch.optim import swa_utils
 
 from ..base import rng
-from ..base.modules import buffers_kept
+from ..base.preserve import Buffers
 from ..core.state import State
 from ..data import make_feed
-from ..engine.evaluate import drop_batch
-from ..engine.guard import Buffers, learned_by, nonfinite_counts
+from ..engine.overflow import learned_by, nonfinite_counts
 
 # %% auto #0
 __all__ = ['measure_norms', 'statistics_of']
 
-# %% ../../nbs/callbacks/norms.ipynb #268a2e94
+# %% ../../nbs/callbacks/norms.ipynb #7e7c0e54
 class _StandIn(nn.Module):
     def __init__(self, state: State, norms: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -33,11 +32,7 @@ class _StandIn(nn.Module):
 
     def forward(self, loaded: Any) -> None:
         self.before.remember()
-        for updater in self.state.learner.updaters.values():
-            forward, self.state.phase = updater.forward, updater.phase
-            forward.prepare(self.state, self.state.loop.hooks, loaded)
-            with forward.autocast(), torch.set_grad_enabled(forward.step is not None):  # a step may need gradients
-                forward.compute(self.state.batch)
+        self.state.services.forward(self.state, loaded)
         if nonfinite_counts(learned_by(self.norms, {})):  # a batch that the guard would drop
             self.before.put_back()
 
@@ -47,15 +42,15 @@ def measure_norms(state: State, norms: Mapping[str, Any], data: Any, batches: in
     feed, was_training = make_feed(data), state.training
     whole: Any = feed.whole()
     try:
-        with state.learner.looking(feed), buffers_kept(state.model), closing(whole):
+        with state.services.looking(*feed.generators, buffers=True), closing(whole):
             state.training = False
             rng.seed_all(state.step)  # the same batches, whenever in the step this is asked
             swa_utils.update_bn(([batch] for batch, _ in islice(whole, batches)), _StandIn(state, norms.values()))
-            state.learner.engine.share_buffers()
+            state.services.share_buffers()
             return {name: tensor.clone() for name, tensor in statistics_of(norms).items()}
     finally:
         state.training, state.phase = was_training, None
-        drop_batch(state)
+        state.drop_batch()
         feed.close()
 
 

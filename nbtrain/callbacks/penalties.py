@@ -13,6 +13,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ..base.errors import ConfigError, listed, warn
+from ..base.modules import parameters_of
 from ..base.shards import common
 from ..base.tree import batch_size, leaves, outline
 from .kit import check_names, declared, modules_named, optimizers_of, parameters_named, within
@@ -20,7 +21,6 @@ from ..core.callback import Callback
 from ..core.state import State
 from ..core.tally import scalar
 from ..engine.forward import is_summed
-from ..engine.optimizers import parameters_of
 
 # %% auto #0
 __all__ = ['Penalty', 'WeightPenalty', 'ActivationPenalty']
@@ -51,10 +51,10 @@ class Penalty(Callback):
 
     def _prepare(self, state: State) -> None:
         optimizers_of(state, self.phase)
-        self._is_paid, self._ready_for = False, state.loop.id
+        self._is_paid, self._ready_for = False, state.plan.id
 
     def _applies(self, state: State) -> bool:
-        if state.training and self._ready_for != state.loop.id:  # in `lr_find`, which is no fit and does not begin
+        if state.training and self._ready_for != state.plan.id:  # in `lr_find`, which is no fit and does not begin
             self._prepare(state)
         return state.training and self.phase in (None, state.phase or "main")
 

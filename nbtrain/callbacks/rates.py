@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..base.compat import step_scheduler
 from ..base.errors import ConfigError, positive
 from .kit import Carried, declared, optimizers_of, within
 from ..conditions import Condition, takes_an_argument
@@ -91,7 +92,7 @@ class EpochSchedule(Callback):
         return declared(self, "scheduler", "phase")
 
     def on_train_begin(self, state: State) -> None:
-        optimizers, budget = optimizers_of(state, self.phase), state.loop.budget
+        optimizers, budget = optimizers_of(state, self.phase), state.plan.budget
         self.done, self._is_running = 0, True
         if callable(self.scheduler):
             needs_total = not takes_an_argument(self.scheduler)
@@ -118,8 +119,7 @@ class EpochSchedule(Callback):
     def on_epoch_end(self, state: State | None = None) -> None:
         self.done += 1
         for scheduler in self.schedulers:
-            vars(scheduler.optimizer)["_opt_called"] = True  # an epoch of dropped steps is no reason for torch to warn
-            scheduler.step()
+            step_scheduler(scheduler, scheduler.optimizer)
 
     def on_train_end(self, state: State) -> None:
         self._is_running = False
@@ -148,7 +148,7 @@ def _check(scheduler: Any, phases: list[str], state: State) -> None:
         raise ConfigError("ReduceLROnPlateau needs a value to judge. Use the callback ReduceOnPlateau instead.")
     if not phases:
         raise ConfigError("The scheduler belongs to another optimizer. Make it for trainer.optimizer.")
-    if state.loop.schedules[phases[0]].scheduler is not None:
+    if phases[0] in state.plan.scheduled:
         raise ConfigError("EpochSchedule and schedule= would both set the rate. Keep one; a warm-up goes with either.")
 
 # %% ../../nbs/callbacks/rates.ipynb #ff9dd7bb

@@ -87,7 +87,7 @@ class Rewind(Callback):
             warn(f"At step {state.step}: {state.events[-1]['message']}")
         elif not trouble and (is_due or state.epoch_done or state.step == state.total_steps):
             try:
-                state.learner.check()  # before a kept state, or the validation, meets an update that overflowed
+                state.services.check_weights()  # before a kept state, or a validation, meets an overflowed update
             except NonFiniteError as error:
                 if not self._rewind_from(state, error):
                     raise
@@ -100,18 +100,19 @@ class Rewind(Callback):
             self.kept = []
 
     def _trouble(self, state: State) -> str:
-        for updater in state.learner.updaters.values():
-            series = state.history.get(key := f"step/{updater.prefix}loss")
+        for phase in state.optimizers:
+            prefix = f"{phase}/" if f"step/{phase}/loss" in state.history else ""
+            series = state.history.get(key := f"step/{prefix}loss")
             if not series or series.steps[-1] != state.step:
                 continue
             if not math.isfinite(loss := series[-1]):
-                if state.learner.exempt is None:  # the guard is off, so it has not spoken
+                if state.plan.on_nonfinite == "ignore":  # the guard is off, so it has not spoken
                     return f"The loss was {loss}."
-            elif self.spike and not updater.streak:
+            elif self.spike and not state.services.was_skipped(phase):
                 losses = self.losses[key] = [*self.losses.get(key, [])[-_CALM - _LAG :], loss]
                 high, level = height(losses, self.first.setdefault(key, loss))
                 if high > self.spike:
-                    return f"The {updater.prefix}loss rose from {level:.3g} to {max(losses[-3:]):.3g}."
+                    return f"The {prefix}loss rose from {level:.3g} to {max(losses[-3:]):.3g}."
         return ""
 
     def _keep(self, state: State) -> None:

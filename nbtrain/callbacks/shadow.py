@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from ..base.compat import BATCH_NORMS, NORMS_WITH_STATISTICS, copy_all
 from ..base.errors import ConfigError, positive
+from ..base.modules import parameters_of
 from ..base.shards import like, local
 from .kit import Carried, Part, declared
 from .norms import measure_norms, statistics_of
 from ..core.callback import CallbackGroup, Order
 from ..core.state import State
 from ..data import make_feed
-from ..engine.optimizers import parameters_of
 
 # %% auto #0
 __all__ = ['Average']
@@ -67,13 +67,15 @@ class Average(Carried, CallbackGroup):
 
     def _begin(self, state: State) -> None:
         self._live = _tensors(state.model)
-        self._norms = {name: each for name, each in state.model.named_modules() if isinstance(each, _NormBase)}
+        self._norms = {
+            name: each for name, each in state.model.named_modules() if isinstance(each, NORMS_WITH_STATISTICS)
+        }
         self.events_seen = 0
         if not self._enter(state):
             self._forget()
         self._take_up(state)
-        has_norms = any(isinstance(norm, _BatchNorm) for norm in self._norms.values())
-        feed = state.loop.feed if self.data is None else make_feed(self.data)
+        has_norms = any(isinstance(norm, BATCH_NORMS) for norm in self._norms.values())
+        feed = make_feed(state.services.train_data if self.data is None else self.data)
         if self.refresh and has_norms and (feed.is_one_shot or feed.kind == "own"):
             raise ConfigError(
                 f"{type(self).__name__} refreshes BatchNorm with a second pass over the data, which would lose this "
@@ -122,7 +124,7 @@ class Average(Carried, CallbackGroup):
         if names and count:
             function(averages, present, count)
         elif names:
-            torch._foreach_copy_(averages, present)
+            copy_all(averages, present)
         self.counts[phase] = count + 1
 
     def _show(self, state: State) -> None:
@@ -131,15 +133,17 @@ class Average(Carried, CallbackGroup):
             return
         self.trained = {name: self._live[name].detach().clone() for name in self.average}
         self._put(self.average)
-        norms = {name: norm for name, norm in self._norms.items() if isinstance(norm, _BatchNorm)}
+        norms = {name: norm for name, norm in self._norms.items() if isinstance(norm, BATCH_NORMS)}
         norms = {name: norm for name, norm in norms.items() if f"{name}.running_mean".lstrip(".") in self.average}
         if self.refresh and norms and self.measured_at != (now := [state.step, *self.counts.values()]):
-            data = state.loop.feed.data if self.data is None else self.data
+            data = state.services.train_data if self.data is None else self.data
             self.measured, self.measured_at = measure_norms(state, norms, data, self.refresh), now
         self._put(self.measured)
 
     def _show_again(self, state: State) -> None:
-        if state.validates and state.loop.recorded == state.step:  # the checkpoint of a validation may be written anew
+        if (
+            state.validates and state.lifecycle.validated_at == state.step
+        ):  # the checkpoint of a validation may be written anew
             self._show(state)
 
     def _hide(self, state: State) -> None:

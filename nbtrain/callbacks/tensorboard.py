@@ -38,7 +38,7 @@ class TensorBoard(Callback):
 
     def on_train_begin(self, state: State) -> None:
         name = re.sub(r"[^\w .,=+-]", "_", state.name)  # a name is text, never a way to elsewhere
-        folder = self.dir / f"{name}-{state.loop.id[:6]}" if self.dir else state.dir
+        folder = self.dir / f"{name}-{state.plan.id[:6]}" if self.dir else state.dir
         if folder is None:
             raise ConfigError('TensorBoard has nowhere to write. Use TensorBoard("logs"), or Trainer(..., dir=...).')
         if state.rank:

@@ -10,7 +10,6 @@ __all__ = ['LIMITS', 'Best', 'Checkpoint', 'CheckpointLoader', 'CheckpointSaver'
 # %% ../../nbs/checkpoint/index.ipynb #675b6fd2
 from .files import Checkpoint, export_safetensors, load_checkpoint
 from .memory import LIMITS
-from .retention import Best, Last
 from nbtrain.checkpoint.savers import (
     CheckpointLoader,
     CheckpointSaver,
@@ -22,6 +21,7 @@ from nbtrain.checkpoint.savers import (
     newest_match,
 )
 from .saving import Checkpoints
+from ..core.retention import Best, Last
 
 _all_ = [
     LIMITS,

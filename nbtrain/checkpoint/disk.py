@@ -14,15 +14,20 @@ from typing import Any
 
 from ..base.copies import Copier
 from ..base.errors import CheckpointError, headline, warn
-from .files import Checkpoint, committing, failure, patiently, seal_of, write
-from .retention import Entry, survivors
+from . import storage
+from .files import Checkpoint, seal_of, write
+from .format import SHARDS
 from .sharded import save_shards, sweep_shards
-from ..engine.guard import check_learned
+from ..core.retention import Entry, survivors
+from ..engine.overflow import check_learned
 
 # %% auto #0
-__all__ = ['Ledger', 'DiskCheckpoints', 'copied']
+__all__ = ['LEDGER', 'Ledger', 'DiskCheckpoints', 'copied']
 
 # %% ../../nbs/checkpoint/disk.ipynb #7619cd51
+LEDGER = "checkpoints.json"
+
+
 class Ledger:
     "The checkpoints that one saver has written beside `path`."
 
@@ -32,61 +37,58 @@ class Ledger:
     def entries(self) -> list[Entry]:
         "Those that still exist, oldest first."
         try:
-            entries = [Entry(**entry) for entry in json.loads(self.path.read_text(encoding="utf8"))]
+            entries = [Entry(**entry) for entry in json.loads(storage.contents(self.path))]
         except (FileNotFoundError, NotADirectoryError):
             return []
         except (OSError, ValueError, TypeError) as error:
             warn(f"{self.path} is unreadable ({error}); the files in it are left alone.")
             return []
-        return [entry for entry in entries if (self.folder / Path(entry.name).name).exists()]
+        return [entry for entry in entries if storage.exists(self.folder / Path(entry.name).name)]
 
     def add(self, entry: Entry, policies: Iterable[Any]) -> list[Entry]:
         "Note a file that has just been written, and delete what no policy wants. Gives the entries that stay."
         entry.seal = seal_of(self.folder / entry.name)
         entries = [*(old for old in self.entries() if old.name != entry.name), entry]
-        with committing(self.path) as file:  # the doomed ones too, in case this process dies before they do
+        with storage.committing(self.path) as file:  # the doomed ones too, in case this process dies before they do
             file.write(json.dumps([asdict(each) for each in entries], indent=1).encode())
         kept = survivors(entries, policies)
         for old in entries:
             path = self.folder / Path(old.name).name
             if not any(old is each for each in kept) and seal_of(path) == old.seal:
-                try:
-                    patiently(path.unlink, True)
-                except OSError as error:
-                    raise failure("delete", path, error) from error
+                storage.remove(path)
         return kept
 
-# %% ../../nbs/checkpoint/disk.ipynb #9c208354
+# %% ../../nbs/checkpoint/disk.ipynb #f0ee4e6e
 class DiskCheckpoints:
     "One fit's checkpoints on disk. Only `rank` 0 writes, except for shards, which all write over their `channel`."
 
     def __init__(self, folder: Path, rank: int = 0, channel: Any = None) -> None:
         self.rank, self.channel = rank, channel
-        self.folder, self.ledger = folder, Ledger(folder / "checkpoints.json")
+        self.folder, self.ledger = folder, Ledger(folder / LEDGER)
         self.entries = self.ledger.entries()
         self._copier, self._writer = Copier(), ThreadPoolExecutor(1, "nbtrain-writer")
         self._writing: Future[list[Entry]] | None = None
 
-    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any]) -> None:
+    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any], audit: Any = None) -> None:
         "Copy `state` now, and write it in the background."
         self.wait()
         if self.channel or not self.rank:
-            self._writing = self._writer.submit(self._write, entry, copied(self._copier, state), policies)
+            copies = copied(self._copier, {"state": state, "audit": audit})  # together, so that they share tensors
+            self._writing = self._writer.submit(self._write, entry, policies, **copies)
         self.entries = [*(old for old in self.entries if old.name != entry.name), entry]
 
-    def _write(self, entry: Entry, state: dict[str, Any], policies: Iterable[Any]) -> list[Entry]:
+    def _write(self, entry: Entry, policies: Iterable[Any], state: dict[str, Any], audit: Any) -> list[Entry]:
         path = self.folder / entry.name
-        if "audit" in state:
-            check_learned(*state.pop("audit"))
-        try:
-            state = save_shards(path, state, self.channel) if self.channel else state
-        except Exception as error:
-            raise failure("write", path, error) from error
+        if audit:
+            check_learned(*audit)
+        if self.channel:
+            with storage.failing_as("write", path):
+                state = save_shards(path, state, self.channel)
         if self.rank:
             return self.entries
         write(path, state)
         kept = self.ledger.add(entry, policies)
-        sweep_shards(self.folder, state["shards"]["folder"] if self.channel else f"{path.stem}.")
+        sweep_shards(self.folder, state[SHARDS]["folder"] if self.channel else f"{path.stem}.")
         return kept
 
     def poll(self) -> None:

@@ -5,80 +5,29 @@
 # %% ../../nbs/checkpoint/files.ipynb #ffbc476f
 from __future__ import annotations
 
-import errno
 import os
 import re
-import time
-import uuid
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from ..base.errors import CheckpointError, causes, headline, warn
+from ..base.errors import CheckpointError, headline, warn
+from . import storage
+from .format import check_format, is_in_shards, versioned
 from .plain import decode, encode
-from .sharded import checksum, load_shards, verify_shards
+from .sharded import load_shards, verify_shards
 
 # %% auto #0
-__all__ = ['FORMAT_VERSION', 'failure', 'patiently', 'committing', 'write', 'seal_of', 'DamagedError', 'read', 'check_format',
-           'Checkpoint', 'natural_order', 'step_files', 'opened', 'newest_sound', 'load_checkpoint',
-           'export_safetensors']
-
-# %% ../../nbs/checkpoint/files.ipynb #a19ef64d
-def failure(action: str, path: Path, error: BaseException) -> CheckpointError:
-    "`error`, met while doing `action` to `path`."
-    reason = next((cause for cause in causes(error) if isinstance(cause, OSError)), error)  # torch wraps it
-    advice = "Earlier checkpoints are intact. Check the disk's space and the folder's permissions."
-    return CheckpointError(f"Could not {action} {path}: {headline(reason)}. {advice}", path)
-
-
-def _sync(descriptor: int) -> None:
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # this file system has no fsync
-            raise
-
-
-def patiently(action: Callable[..., Any], *arguments: Any) -> None:
-    "Do `action`. Windows neither replaces nor deletes a file that is open, so a reader gets a second to finish."
-    for pause in (0.01, 0.04, 0.2, 0.75):
-        with suppress(PermissionError):
-            return action(*arguments)
-        time.sleep(pause)
-    action(*arguments)
-
-
-@contextmanager
-def committing(path: Path) -> Iterator[IO[bytes]]:
-    "A file that becomes `path` if the block ends well."
-    partial = path.with_name(f".{uuid.uuid4().hex[:8]}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            _sync(file.fileno())
-        patiently(os.replace, partial, path)
-    except Exception as error:
-        raise failure("write", path, error) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-    with suppress(OSError):  # Windows, and some network file systems, cannot sync a folder
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+__all__ = ['write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'natural_order', 'step_files', 'opened', 'newest_sound',
+           'load_checkpoint', 'export_safetensors']
 
 # %% ../../nbs/checkpoint/files.ipynb #6683b4ee
-FORMAT_VERSION = 1
 _SEAL = re.compile(rb"\x16\x00nbtrain crc32 ([0-9a-f]{8})")  # the comment's length, then the comment
 _SEAL_SIZE = 24
 
@@ -102,15 +51,15 @@ class _Summing:
     def flush(self) -> None:
         pass
 
-
+# %% ../../nbs/checkpoint/files.ipynb #2b12cb20
 def write(path: Path, state: Mapping[str, Any]) -> None:
     "Commit `state` to `path`."
     try:
-        plain = {**encode(dict(state)), "format_version": FORMAT_VERSION}
+        plain = versioned(encode(dict(state)))
     except CheckpointError as error:
         error.path = path
         raise
-    with committing(path) as file:
+    with storage.committing(path) as file:
         summing: Any = _Summing(file)
         torch.save(plain, summing)
         file.write(b"\x16\x00nbtrain crc32 %08x" % summing.crc)
@@ -118,21 +67,21 @@ def write(path: Path, state: Mapping[str, Any]) -> None:
 
 def seal_of(path: Path) -> str | None:
     "The checksum that the file at `path` claims, which also tells it from another of the same name."
-    with suppress(OSError), path.open("rb") as file:
+    with suppress(OSError), storage.reading(path) as file:
         file.seek(-_SEAL_SIZE, os.SEEK_END)
         if found := _SEAL.fullmatch(file.read()):
             return found[1].decode()
     return None
 
-
+# %% ../../nbs/checkpoint/files.ipynb #fd3cc538
 def _verify(path: Path) -> None:
     if (seal := seal_of(path)) is None:  # cut short, or saved again by torch alone
-        with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        with storage.reading(path) as file, zipfile.ZipFile(file) as archive:
             file.seek(-2, os.SEEK_END)
             if file.read() != b"\0\0" or archive.testzip():
                 raise ValueError("its checksums do not match")
         return
-    if checksum(path, but=_SEAL_SIZE) != seal:
+    if storage.checksum(path, but=_SEAL_SIZE) != seal:
         raise ValueError("its checksum does not match")
 
 
@@ -149,33 +98,23 @@ def _verifying(path: Path) -> Iterator[None]:
     except Exception as error:
         raise DamagedError(f"{path} is damaged, or is not a checkpoint: {error}.", path) from error
 
-
+# %% ../../nbs/checkpoint/files.ipynb #a6a0615a
 def read(path: Path, mesh: Any = None) -> dict[str, Any]:
     "The verified contents of `path`, on the CPU. Given a `mesh`, what was saved in shards is read in shards."
     with _verifying(path):
         _verify(path)
     try:
-        with path.open("rb") as file:
+        with storage.reading(path) as file:
             state = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
         message = f"{path} holds more than plain data, or is not a checkpoint. nbtrain never runs pickled code."
         raise CheckpointError(message, path) from error
     check_format(state, path)
-    if "shards" not in state or "was_sharded" not in state:
+    if not is_in_shards(state):
         return decode(state)
     with _verifying(path):
         verify_shards(path, state)
         return load_shards(path, decode(state), mesh if mesh is not None and mesh.ndim == 1 else None)
-
-
-def check_format(state: Any, path: Path) -> None:
-    "Refuse what nbtrain did not write, or what a later nbtrain did."
-    version = state.get("format_version") if isinstance(state, dict) else None
-    if not isinstance(version, int):
-        raise CheckpointError(f"{path} was not written by nbtrain: it has no format_version.", path)
-    if version > FORMAT_VERSION:
-        message = f"{path} has format version {version}, newer than this nbtrain's {FORMAT_VERSION}. Upgrade nbtrain."
-        raise CheckpointError(message, path)
 
 # %% ../../nbs/checkpoint/files.ipynb #4d3a45fe
 class Checkpoint(Mapping[str, Any]):
@@ -187,7 +126,7 @@ class Checkpoint(Mapping[str, Any]):
 
     def _fetch(self) -> dict[str, Any]:
         assert self.path is not None
-        if not self.path.exists() or seal_of(self.path) not in (self._seal, None):
+        if not storage.exists(self.path) or seal_of(self.path) not in (self._seal, None):
             raise CheckpointError(f"{self.path} was deleted or replaced since this run kept it.", self.path)
         return read(self.path)
 
@@ -229,7 +168,7 @@ def _forget(reference: Any) -> None:
     if _latest[0] is reference:
         _latest[:] = None, None
 
-# %% ../../nbs/checkpoint/files.ipynb #9bfe8c31
+# %% ../../nbs/checkpoint/files.ipynb #1cc7ce8e
 def natural_order(paths: Iterable[Path]) -> list[Path]:
     "`paths` sorted so that `9` comes before `10`."
 
@@ -242,7 +181,9 @@ def natural_order(paths: Iterable[Path]) -> list[Path]:
 
 def step_files(folder: Path) -> list[Path]:
     "The checkpoints of the fit in `folder`, oldest first."
-    return natural_order(path for path in folder.glob("step-*.ckpt") if re.fullmatch(r"step-\d{8,}(-\d+)?", path.stem))
+    return natural_order(
+        path for path in storage.find(folder, "step-*.ckpt") if re.fullmatch(r"step-\d{8,}(-\d+)?", path.stem)
+    )
 
 
 def opened(path: Path, mesh: Any = None) -> Checkpoint:
@@ -252,7 +193,7 @@ def opened(path: Path, mesh: Any = None) -> Checkpoint:
     checkpoint._state = state
     return checkpoint
 
-
+# %% ../../nbs/checkpoint/files.ipynb #ae3aea07
 def newest_sound(paths: list[Path], folder: Path, mesh: Any = None) -> Checkpoint:
     "The last of `paths` that is not damaged."
     damaged: list[CheckpointError] = []
@@ -274,9 +215,9 @@ def load_checkpoint(
 ) -> Checkpoint:
     "Verify and read a checkpoint; for a folder, the newest sound one."
     path = Path(path).expanduser()
-    if path.is_dir():
-        steps = [file for folder in (path, *natural_order(path.glob("fit-*"))) for file in step_files(folder)]
-        return newest_sound(steps or sorted(natural_order(path.glob("*.ckpt")), key=os.path.getmtime), path)
+    if storage.is_folder(path):
+        steps = [file for folder in (path, *natural_order(storage.find(path, "fit-*"))) for file in step_files(folder)]
+        return newest_sound(steps or sorted(natural_order(storage.find(path, "*.ckpt")), key=storage.modified_at), path)
     return opened(path)
 
 # %% ../../nbs/checkpoint/files.ipynb #901ae85f
@@ -293,6 +234,6 @@ def export_safetensors(
         what = f"{others[0]} is not a tensor" if others else "this checkpoint has no model"
         raise CheckpointError(f"safetensors holds a model's tensors, and {what}.", Path(path))
     apart = {name: tensor.to_dense().clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()}
-    with committing(Path(path)) as file:
+    with storage.committing(Path(path)) as file:
         file.write(save(apart, {"format": "pt"}))
     return Path(path)

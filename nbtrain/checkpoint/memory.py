@@ -5,11 +5,9 @@
 # %% ../../nbs/checkpoint/memory.ipynb #94ef1161
 from __future__ import annotations
 
-import os
-import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -18,14 +16,16 @@ from torch.nn.parameter import is_lazy
 
 from ..base.copies import Copier, map_tensors
 from ..base.errors import CheckpointError, warn
+from . import storage
 from .disk import copied
-from .files import FORMAT_VERSION, Checkpoint
-from .retention import Entry, survivors
+from .files import Checkpoint
+from .format import versioned
+from ..core.retention import Entry, survivors
 
 # %% auto #0
 __all__ = ['LIMITS', 'Snapshot', 'MemoryCheckpoints']
 
-# %% ../../nbs/checkpoint/memory.ipynb #d4371014
+# %% ../../nbs/checkpoint/memory.ipynb #58e9553e
 class LIMITS:
     "Bytes for snapshots, in this process. Set them as you like."
 
@@ -36,21 +36,15 @@ class LIMITS:
 _snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()  # oldest first
 _numbers = count()
 
-
-def _remove(file: str, process: int) -> None:
-    if os.getpid() == process:  # not a forked loader worker
-        with suppress(OSError):
-            os.unlink(file)
-
-
+# %% ../../nbs/checkpoint/memory.ipynb #0e6e0f88
 class Snapshot(Checkpoint):
     "A checkpoint in memory, or spilled to a temporary file."
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         super().__init__(None, state["step"], state["epoch"])
-        self._state = {**copied(Copier(), state), "format_version": FORMAT_VERSION}
+        self._state = versioned(copied(Copier(), state))
         self.size = sum(tensor.numel() * tensor.element_size() for tensor in self._tensors().values())
-        self._file: str | None = None
+        self._file: storage.TemporaryFile | None = None
         _snapshots[next(_numbers)] = self
         _make_room()
 
@@ -68,29 +62,26 @@ class Snapshot(Checkpoint):
         self._rest = map_tensors(lambda each: each if is_lazy(each) else torch.tensor(id(each)), self._state)
         self._state = None
         try:
-            descriptor, self._file = tempfile.mkstemp(".pt", "nbtrain-snapshot-")
-            self._remove = weakref.finalize(self, _remove, self._file, os.getpid())
-            with open(descriptor, "wb") as file:
-                torch.save(tensors, file)
+            self._file = storage.TemporaryFile(partial(torch.save, tensors))
         except (OSError, RuntimeError) as error:
             self._drop()
             warn(f"The snapshot of step {self.step} fits neither in memory nor on disk: {error}")
 
     def _drop(self) -> None:
         if self._file:
-            self._remove()
+            self._file.remove()
         self._file = self._rest = None
 
     def _fetch(self) -> dict[str, Any]:
-        if self._file is None or not os.path.exists(self._file):
+        if self._file is None or not storage.exists(self._file.path):
             raise CheckpointError(
                 f"The snapshot of step {self.step} was dropped to make room. To keep every fit's, give the trainer a "
                 "dir=, or raise nbtrain.checkpoint.LIMITS."
             )
-        tensors = torch.load(self._file, weights_only=True)
+        tensors = torch.load(self._file.path, weights_only=True)
         return map_tensors(lambda key: key if is_lazy(key) else tensors[int(key)], self._rest)
 
-
+# %% ../../nbs/checkpoint/memory.ipynb #df6d832a
 def _dropped(step: int, epoch: int) -> Snapshot:
     snapshot = Snapshot({"step": step, "epoch": epoch})
     snapshot._state = None
@@ -102,10 +93,12 @@ def _make_room() -> None:
     for age, snapshot in enumerate(reversed(list(_snapshots.values()))):
         if snapshot._state is not None and in_memory + snapshot.size > LIMITS.memory:
             snapshot._spill()
-        in_memory += snapshot.size * (snapshot._state is not None)
-        on_disk += snapshot.size * (snapshot._file is not None)
-        if snapshot._file and on_disk > LIMITS.disk and age >= 4:
-            snapshot._drop()
+        if snapshot._state is not None:
+            in_memory += snapshot.size
+        elif snapshot._file:
+            on_disk += snapshot.size
+            if on_disk > LIMITS.disk and age >= 4:
+                snapshot._drop()
 
 # %% ../../nbs/checkpoint/memory.ipynb #4a1b1157
 class MemoryCheckpoints:
@@ -115,7 +108,7 @@ class MemoryCheckpoints:
         self.entries: list[Entry] = []
         self._snapshots: dict[str, Snapshot] = {}
 
-    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any]) -> None:
+    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any], audit: Any = None) -> None:
         kept = survivors([*(old for old in self.entries if old.name != entry.name), entry], policies)
         snapshots = {**self._snapshots, entry.name: Snapshot(state)}
         self.entries, self._snapshots = kept, {each.name: snapshots[each.name] for each in kept}

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..base.compat import versions_of, with_versions
 from ..base.copies import ATOMS
 from ..base.errors import CheckpointError
 from ..base.shards import is_sharded
@@ -62,8 +63,8 @@ def encode(node: Any, path: str = "checkpoint") -> Any:
     plain: Any = type(node)() if type(node) in (OrderedDict, Counter) else {}
     for key, value in node.items():
         plain[_key(key, path)] = encode(value, f"{path}[{key!r}]")
-    if hasattr(node, "_metadata") and type(node) is OrderedDict:
-        vars(plain)["_metadata"] = vars(node)["_metadata"]
+    if type(node) is OrderedDict:
+        with_versions(plain, versions_of(node))
     if isinstance(node, defaultdict) and node.default_factory in _FACTORIES.values():
         return {_TAG: "defaultdict", "parts": [getattr(node.default_factory, "__name__", ""), plain]}
     return plain

@@ -8,14 +8,14 @@ from __future__ import annotations
 import csv
 import io
 import json
-import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import CheckpointError
-from .files import FORMAT_VERSION, check_format, committing, failure
+from . import storage
+from .format import check_format, versioned
 from ..core.callback import EVERYTHING, Callback, Order
 from ..core.history import History
 from ..core.state import State
@@ -40,18 +40,19 @@ def _csv(rows: Iterable[Sequence[Any]]) -> bytes:
 
 
 def _table(rows: Sequence[dict[str, float]], keys: Sequence[str], header: bool) -> bytes:
-    return _csv([[*map(_as_text, keys)]] * header + [[row.get(key, "") for key in keys] for row in rows])
+    values = _csv([row.get(key, "") for key in keys] for row in rows)
+    return _csv([[*map(_as_text, keys)]]) + values if header else values
 
-# %% ../../nbs/checkpoint/record.ipynb #0aae1b37
+# %% ../../nbs/checkpoint/record.ipynb #a67e6fe2
 class Recorder(Callback):
-    "Keeps the record of a fit in `state.dir`. `facts` are added to `run.json`."
+    "Keeps the record of a fit in `folder`, which also holds its best checkpoint if it `keeps_best`."
 
     leaves_alone = EVERYTHING
     order = Order.AFTER_SAVING
     SECONDS = 5.0  # between two writes of the steps' values
 
-    def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
-        self.folder, self.facts = folder, facts
+    def __init__(self, folder: Path, keeps_best: bool) -> None:
+        self.folder, self.keeps_best = folder, keeps_best
         self._written: dict[str, int] | None = None  # values, by key
         self._columns: list[str] = []
         self._events = self._points = 0
@@ -59,14 +60,22 @@ class Recorder(Callback):
 
     def describe(self, state: State) -> None:
         "Write `run.json`."
-        facts = {"format_version": FORMAT_VERSION, "name": state.name, "status": state.status, "reason": state.reason}
-        with committing(self.folder / "run.json") as file:
-            file.write(json.dumps({**dict.fromkeys(FACTS), **facts, **self.facts}, indent=1, default=str).encode())
+        plan = state.plan
+        parent = plan.parents[-1].dir if plan.parents else None
+        facts = {
+            **{"name": plan.name, "status": state.status, "reason": state.reason, "id": plan.id},
+            "parent": parent.name if parent and parent.parent == self.folder.parent else None,
+            "monitor": plan.monitor and {"key": plan.monitor.key, "mode": plan.monitor.mode},
+            "keeps_best": self.keeps_best,
+            "settings": plan.settings,
+            "preflight": plan.preflight and plan.preflight.to_dict(),
+        }
+        self._put("run.json", json.dumps(versioned(facts), indent=1, default=str).encode(), afresh=True)
 
     def flush(self, state: State) -> None:
         "Bring the tables and the events up to date."
         is_first, written, history = self._written is None, self._written or {}, state.history
-        rows: list[Any] = [_HEADER] * is_first
+        rows: list[Any] = [_HEADER] if is_first else []
         for key, series in history.items():
             start, text = written.get(key, 0), _as_text(key)
             rows += [(step, text, value) for step, value in zip(series.steps[start:], series.values[start:])]
@@ -83,15 +92,14 @@ class Recorder(Callback):
 
     def _put(self, name: str, contents: bytes, afresh: bool) -> None:
         if afresh:
-            with committing(self.folder / name) as file:
+            with storage.committing(self.folder / name) as file:
                 file.write(contents)
         elif contents:
             try:
-                with (self.folder / name).open("ab") as file:
-                    file.write(contents)
-            except OSError as error:
+                storage.append(self.folder / name, contents)
+            except CheckpointError:
                 self._written, self._columns, self._events, self._points = None, [], 0, 0  # it may end in half a line
-                raise failure("write", self.folder / name, error) from error
+                raise
 
     def on_train_begin(self, state: State) -> None:
         self.describe(state)
@@ -113,16 +121,10 @@ class Recorder(Callback):
             self.describe(state)
 
 # %% ../../nbs/checkpoint/record.ipynb #9a09ff92
-def _whole_lines(path: Path, is_complete: bool) -> str:
-    text = path.read_bytes().decode("utf-8-sig", errors="replace") if path.exists() else ""
-    ending = "\r" if re.match(r"[^\r\n]*\r[^\n]", text) else "\n"
-    return text if is_complete else text[: text.rfind(ending) + 1]
-
-
 def read_facts(folder: Path) -> dict[str, Any]:
     "The contents of a fit's `run.json`."
     try:
-        facts = json.loads((folder / "run.json").read_text(encoding="utf-8-sig"))
+        facts = json.loads(storage.contents(folder / "run.json"))
     except (OSError, ValueError) as error:
         raise CheckpointError(f"Could not read {folder / 'run.json'}: {error}", folder / "run.json") from error
     check_format(facts, folder / "run.json")
@@ -138,27 +140,34 @@ def stored_status(folder: Path) -> str | None:
     except CheckpointError:
         return None
 
+# %% ../../nbs/checkpoint/record.ipynb #9b8b906f
+def _lines(path: Path, is_complete: bool) -> Iterator[str]:
+    text = storage.contents(path).decode("utf-8-sig", errors="replace") if storage.exists(path) else ""
+    return (line for line in io.StringIO(text, newline="") if is_complete or line.endswith(("\r", "\n")))
 
-def read_record(folder: Path) -> tuple[History, list[dict[str, Any]]]:
-    "The history and the events of the fit in `folder`."
-    history, path = History(), folder / "history.csv"
-    is_complete = stored_status(folder) in ("finished", "stopped", "interrupted")
-    text = _whole_lines(path, is_complete)
-    is_spaced = bool(re.match(r"[^\r\n]*(, | ,)", text.lstrip()))  # or else a space is part of the key
-    rows = csv.reader(io.StringIO(text, newline=""), skipinitialspace=is_spaced)
-    filled = (row for row in rows if "".join(row).strip())
+
+def _read_history(path: Path, is_complete: bool) -> History:
+    history, lines = History(), _lines(path, is_complete)
+    top = rows = csv.reader(lines)
     try:
-        if (header := next(filled, None)) and tuple(cell.strip().lower() for cell in header) != _HEADER:
+        header = next((row for row in top if "".join(row).strip()), _HEADER)
+        if tuple(cell.strip().strip('"').lower() for cell in header) != _HEADER:
             raise ValueError("the file must begin with those three names")
-        for step, key, value in filled:
+        rows = csv.reader(lines, skipinitialspace=(is_spaced := " " in ",".join(header).strip()))
+        for step, key, value in (row for row in rows if "".join(row).strip()):
             key = key.strip(" ") if is_spaced else key
             history.add(key.removeprefix("'"), int(step), float(value.strip() or "nan"))
     except (ValueError, csv.Error) as error:
-        raise CheckpointError(f"Line {rows.line_num} of {path} is not step,key,value: {error}", path) from error
-    path = folder / "events.jsonl"
+        line = top.line_num + (0 if rows is top else rows.line_num)
+        raise CheckpointError(f"Line {line} of {path} is not step,key,value: {error}", path) from error
+    return history
+
+# %% ../../nbs/checkpoint/record.ipynb #e3e6b25e
+def read_record(folder: Path) -> tuple[History, list[dict[str, Any]]]:
+    "The history and the events of the fit in `folder`."
+    is_complete, path = stored_status(folder) in ("finished", "stopped", "interrupted"), folder / "events.jsonl"
+    history = _read_history(folder / "history.csv", is_complete)
     try:
-        return history, [
-            json.loads(line) for line in re.split("[\r\n]", _whole_lines(path, is_complete)) if line.strip()
-        ]
+        return history, [json.loads(line) for line in _lines(path, is_complete) if line.strip()]
     except ValueError as error:
         raise CheckpointError(f"{path} is damaged: {error}", path) from error

@@ -5,7 +5,6 @@
 # %% ../../nbs/checkpoint/savers.ipynb #4bcb5334
 from __future__ import annotations
 
-import glob
 import os
 import re
 from collections.abc import Mapping
@@ -18,12 +17,14 @@ from torch import nn
 from ..base import rng
 from ..base.copies import clone
 from ..base.errors import CheckpointError, ConfigError
+from ..base.modules import load_model_state, model_state
+from ..base.shards import flags_of, made_whole
 from ..base.world import current
+from . import storage
 from .disk import Ledger
 from .files import natural_order, newest_sound, read, write
-from .retention import Entry, Last
-from ..engine.learner import load_into, load_model_state, model_state, state_of
-from ..parallel.parts import flags_of, made_whole
+from ..core.retention import Entry, Last
+from ..engine.learner import load_into, state_of
 
 # %% auto #0
 __all__ = ['CheckpointSaver', 'ModelCheckpointSaver', 'StateCheckpointSaver', 'RollingSaver', 'newest_match', 'CheckpointLoader',
@@ -35,7 +36,7 @@ class CheckpointSaver:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        if self.path.is_dir():
+        if storage.is_folder(self.path):
             raise ConfigError(f"{path} is a folder. Name a file in it, such as {self.path / 'model.ckpt'}.")
 
     def save(self, state: Any, suffix: Any = None) -> Path:
@@ -54,7 +55,7 @@ class CheckpointSaver:
 
 _WRAPPED = "__nbtrain_value__"
 
-
+# %% ../../nbs/checkpoint/savers.ipynb #c84c2d0b
 class ModelCheckpointSaver:
     "Has `saver` save the weights and buffers of `model`, under the key `model`."
 
@@ -95,17 +96,13 @@ class RollingSaver:
 
     def _next_number(self) -> int:
         pattern = re.compile(rf"{re.escape(self.path.stem)}-(\d+){re.escape(self.path.suffix)}")
-        found = [pattern.fullmatch(path.name) for path in self.path.parent.glob("*")]
+        found = [pattern.fullmatch(path.name) for path in storage.find(self.path.parent, "*")]
         return 1 + max((int(match[1]) for match in found if match), default=0)
 
-# %% ../../nbs/checkpoint/savers.ipynb #72688d9f
-def _matches(pattern: str | os.PathLike[str]) -> list[Path]:
-    return natural_order(map(Path, filter(os.path.isfile, glob.glob(os.path.expanduser(pattern), recursive=True))))
-
-
+# %% ../../nbs/checkpoint/savers.ipynb #1f19cfcf
 def newest_match(pattern: str | os.PathLike[str]) -> Path | None:
     "The last file that matches the glob `pattern`, in natural order."
-    return next(reversed(_matches(pattern)), None)
+    return next(reversed(natural_order(storage.matches(pattern))), None)
 
 
 class CheckpointLoader:
@@ -117,14 +114,14 @@ class CheckpointLoader:
 
     def load_newest(self, pattern: str | os.PathLike[str]) -> Any:
         "`load` the newest sound match of `pattern`."
-        checkpoint = newest_sound(_matches(pattern), Path(pattern))
+        checkpoint = newest_sound(natural_order(storage.matches(pattern)), Path(pattern))
         return self._use(checkpoint.load(), checkpoint.path)
 
     def _use(self, state: dict[str, Any], path: Path | None) -> Any:
         del state["format_version"]
         return state.get(_WRAPPED, state)
 
-
+# %% ../../nbs/checkpoint/savers.ipynb #5ea6bea8
 def _part(state: dict[str, Any], key: str, path: Path | None) -> Any:
     if key not in state:
         raise CheckpointError(f"{path} has no {key!r}; it holds {', '.join(map(str, state))}.", path)

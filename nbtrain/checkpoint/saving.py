@@ -5,29 +5,71 @@
 # %% ../../nbs/checkpoint/saving.ipynb #71340188
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from ..base.errors import CheckpointError, ConfigError, NonFiniteError, is_poisoned
-from ..base.shards import like, local
+from ..base.modules import model_state
+from ..base.shards import like, local, made_whole
 from .disk import DiskCheckpoints
 from .files import Checkpoint, opened
-from .memory import MemoryCheckpoints
+from .format import of_all_ranks
 from .plain import encode
-from .retention import Best, Entry, Last
 from ..conditions import Condition, Every
 from ..core.callback import EVERYTHING, Callback, Order
 from ..core.metric_state import metric_state
+from ..core.retention import Best, Entry, Last
 from ..core.state import State
 from ..core.tally import is_object
-from ..engine.guard import learned_by
-from ..parallel.parts import made_whole
+from ..engine.learner import Learner
+from ..engine.loop import Loop
+from ..engine.overflow import learned_by
 
 # %% auto #0
-__all__ = ['Checkpoints', 'Snapshots']
+__all__ = ['Store', 'Checkpoints', 'Snapshots']
+
+# %% ../../nbs/checkpoint/saving.ipynb #bf50cb6b
+class Store(Protocol):
+    "Where one fit's checkpoints go."
+
+    entries: list[Entry]
+
+    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any], audit: Any = None) -> None: ...
+    def checkpoint(self, entry: Entry) -> Checkpoint: ...
+    def poll(self) -> None: ...
+    def wait(self) -> None: ...
+    def close(self, is_alone: bool = False) -> None: ...
+
+# %% ../../nbs/checkpoint/saving.ipynb #f14f2840
+def _scores(state: State, policies: Iterable[Any]) -> dict[str, float]:
+    keys = {state.plan.monitored, *(policy.key for policy in policies if isinstance(policy, Best))}
+    found = {key: state.history[key] for key in sorted(keys) if key in state.history}
+    return {key: series[-1] for key, series in found.items() if series.steps[-1] == state.step}
+
+
+def _entry(state: State, scores: dict[str, float], version: str = "") -> Entry:
+    return Entry(f"step-{state.step:08}{version}.ckpt", state.step, state.epoch, scores)
+
+
+def _is_among_best(entry: Entry, store: Store, policies: Iterable[Any]) -> bool:
+    entries = [*(old for old in store.entries if old.name != entry.name), entry]
+    return any(each is entry for policy in policies if isinstance(policy, Best) for each in policy.wants(entries))
+
+# %% ../../nbs/checkpoint/saving.ipynb #17d7b3a5
+def _differs(checkpoint: Checkpoint, learner: Learner) -> bool:
+    weights, mesh = model_state(learner.model), learner.engine.mesh
+    if learner.world.rank and mesh is None:
+        return False  # rank 0 has the same weights
+    try:
+        saved = (checkpoint if mesh is None or not checkpoint.path else opened(checkpoint.path, mesh))["model"]
+    except CheckpointError:
+        return True
+    tensors = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor) and not is_lazy(value)}
+    pairs = ((local(value), local(like(value, saved[name]))) for name, value in tensors.items())
+    return not all(torch.equal(now.cpu().to_dense(), then.cpu().to_dense()) for now, then in pairs)
 
 # %% ../../nbs/checkpoint/saving.ipynb #8105353b
 class Checkpoints(Callback):
@@ -35,7 +77,8 @@ class Checkpoints(Callback):
 
     leaves_alone = EVERYTHING
     order = Order.SAVING
-    shelf: DiskCheckpoints | MemoryCheckpoints  # set by the trainer
+    store: Store  # set by the trainer
+    source: Loop  # likewise, while it runs
 
     def __init__(
         self,
@@ -64,9 +107,9 @@ class Checkpoints(Callback):
 
     def on_train_begin(self, state: State) -> None:
         self.when.start(state)
-        if isinstance(self.shelf, DiskCheckpoints):  # now, rather than at the first save
-            encode(state.loop.state_dict())
-            metrics = {name: each for name, each in state.loop.tally.metrics.items() if is_object(each)}
+        if isinstance(self.store, DiskCheckpoints):  # now, rather than at the first save
+            encode(self._contents())
+            metrics = {name: each for name, each in self.source.step.tally.metrics.items() if is_object(each)}
             encode({name: metric_state(each) for name, each in metrics.items()}, "metrics")
 
     def on_batch_end(self, state: State) -> None:
@@ -81,70 +124,49 @@ class Checkpoints(Callback):
     def _consider(self, state: State, hook: str) -> None:
         if not state.settled:
             return
-        self.shelf.poll()
+        self.store.poll()
         is_asked = self.when.due(state, hook) and self.when(state)
         if not isinstance(self.when, Every):  # which all ranks read alike
             is_asked = state.world.any("the condition for saving", is_asked)
-        is_point = hook != "on_batch_end" and state.loop.recorded == state.step
+        is_point = hook != "on_batch_end" and state.lifecycle.validated_at == state.step
         if not (is_asked or is_point):
             return
-        entry = self._entry(state, self._scores(state))
+        entry = _entry(state, _scores(state, self.policies))
         judged = (state.step, repr(entry.scores))
         is_new, self._judged = judged != self._judged, judged
-        is_saved = not is_new and self.shelf.entries and self.shelf.entries[-1].step == state.step
-        is_due = not is_saved and (is_asked or self.at_points or self._is_wanted(entry))
+        is_saved = not is_new and self.store.entries and self.store.entries[-1].step == state.step
+        is_due = not is_saved and (is_asked or self.at_points or _is_among_best(entry, self.store, self.policies))
         is_due, entry = state.world.gather("deciding to save", (is_due, entry))[0]
         if is_due:
             self._save(state, entry)
 
-    def _scores(self, state: State) -> dict[str, float]:
-        keys = {state.loop.monitor, *(policy.key for policy in self.policies if isinstance(policy, Best))}
-        found = {key: state.history[key] for key in sorted(keys) if key in state.history}
-        return {key: series[-1] for key, series in found.items() if series.steps[-1] == state.step}
-
-    def _entry(self, state: State, scores: dict[str, float], version: str = "") -> Entry:
-        return Entry(f"step-{state.step:08}{version}.ckpt", state.step, state.epoch, scores)
-
-    def _is_wanted(self, entry: Entry) -> bool:
-        entries = [*(old for old in self.shelf.entries if old.name != entry.name), entry]
-        return any(
-            each is entry for policy in self.policies if isinstance(policy, Best) for each in policy.wants(entries)
-        )
-
     def _save(self, state: State, entry: Entry, is_final: bool = False) -> None:
-        learner, audit = state.learner, {}
-        if (
-            is_final
-            or learner.exempt is None
-            or learner.engine.mesh is not None
-            or not isinstance(self.shelf, DiskCheckpoints)
-        ):
+        learner, audit = self.source.learner, None
+        is_in_background = isinstance(self.store, DiskCheckpoints) and not is_final and learner.engine.mesh is None
+        if is_in_background and learner.exempt is not None:  # the writer checks its copy, for a third less pause
+            audit = learned_by(learner.model, learner.optimizers), learner.exempt
+        else:
             learner.check()
-        else:  # the writer checks its copy, which spares training a third of the pause
-            audit = {"audit": (learned_by(learner.model, learner.optimizers), learner.exempt)}
         self._wait(state)
-        self.shelf.put(entry, {**self._contents(state), "scores": entry.scores, **audit}, self.policies)
+        self.store.put(entry, {**self._contents(), "scores": entry.scores}, self.policies, audit)
 
-    def _contents(self, state: State) -> dict[str, Any]:
-        return state.loop.state_dict()
+    def _contents(self) -> dict[str, Any]:
+        return of_all_ranks(self.source.state_dict(), self.source.learner.world, self.source.learner.engine.mesh)
 
     def _wait(self, state: State) -> None:
-        self.shelf.wait()
-        self.shelf.entries = state.world.gather("the last save", self.shelf.entries)[0]
+        self.store.wait()
+        self.store.entries = state.world.gather("the last save", self.store.entries)[0]
 
     def _save_final(self, state: State) -> None:
-        # A callback may have changed the weights since they were scored, and then the scored ones must stay.
         self._wait(state)
-        last = self.shelf.entries[-1] if self.shelf.entries else None
+        last, learner = self.store.entries[-1] if self.store.entries else None, self.source.learner
         if last is None or last.step != state.step:
             is_judged = self._judged is not None and self._judged[0] == state.step
-            entry = self._entry(state, {} if is_judged or state.validates else self._scores(state))
-        elif not last.scores or not state.world.any(
-            "comparing the weights", _differs(self.shelf.checkpoint(last), state)
-        ):
-            entry = Entry(last.name, state.step, state.epoch, last.scores)
+            entry = _entry(state, {} if is_judged or state.validates else _scores(state, self.policies))
+        elif last.scores and state.world.any("comparing the weights", _differs(self.store.checkpoint(last), learner)):
+            entry = _entry(state, {}, "-2")
         else:
-            entry = self._entry(state, {}, "-2")
+            entry = Entry(last.name, state.step, state.epoch, last.scores)
         self._save(state, state.world.gather("naming the last save", entry)[0], is_final=True)
         self._wait(state)
         self.has_final = True
@@ -155,7 +177,7 @@ class Checkpoints(Callback):
     def _all_may_save_final(self, state: State) -> bool:
         if state.world.is_broken:
             return False
-        own = (not self.has_final and self._may_save_final(state), state.step, state.loop.recorded)
+        own = (not self.has_final and self._may_save_final(state), state.step, state.lifecycle.validated_at)
         all_agree = len(set(state.world.gather("the last save", own))) == 1  # every rank asks, whatever its own answer
         return own[0] and all_agree
 
@@ -171,7 +193,7 @@ class Checkpoints(Callback):
             if state.error is None:  # or else it has been reported
                 raise
         finally:
-            self.shelf.close(state.world.is_broken)
+            self.store.close(state.world.is_broken)
 
     def state_dict(self) -> dict[str, Any]:
         return self.when.state_dict()
@@ -179,19 +201,6 @@ class Checkpoints(Callback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if len(state["children"]) == len(self.when.children):  # `when` may be changed between two attempts
             self.when.load_state_dict(state)
-
-
-def _differs(checkpoint: Checkpoint, state: State) -> bool:
-    weights, mesh = state.learner.weights()["model"], state.learner.engine.mesh
-    if state.rank and mesh is None:
-        return False  # rank 0 has the same weights
-    try:
-        saved = (checkpoint if mesh is None or not checkpoint.path else opened(checkpoint.path, mesh))["model"]
-    except CheckpointError:
-        return True
-    tensors = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor) and not is_lazy(value)}
-    pairs = ((local(value), local(like(value, saved[name]))) for name, value in tensors.items())
-    return not all(torch.equal(now.cpu().to_dense(), then.cpu().to_dense()) for now, then in pairs)
 
 # %% ../../nbs/checkpoint/saving.ipynb #a5572571
 class Snapshots(Checkpoints):
@@ -206,21 +215,20 @@ class Snapshots(Checkpoints):
 
     on_batch_end = Callback.on_batch_end  # no work in the step
 
-    def _contents(self, state: State) -> dict[str, Any]:
-        contents = super()._contents(state)
-        return contents if state.learner.engine.mesh is None else made_whole(contents)
+    def _contents(self) -> dict[str, Any]:
+        return super()._contents() if self.source.learner.engine.mesh is None else made_whole(super()._contents())
 
     def on_train_end(self, state: State) -> None:
         # Having lost the other ranks, a rank that holds the whole model can still keep what has been learned.
-        is_lone = state.world.is_broken and state.learner.engine.mesh is None and not state.dir
+        is_lone = state.world.is_broken and not state.services.is_sharded and not state.dir
         if is_lone and state.settled and self._may_save_final(state):
             with state.world.alone():
                 self._save_final(state)
         super().on_train_end(state)
 
     def _may_save_final(self, state: State) -> bool:
-        if is_poisoned(state.error) or state.loop.resumed is not None:
+        if is_poisoned(state.error) or state.lifecycle.is_resuming:
             return False
         if self.on_disk is None:
             return True
-        return not self.on_disk.has_final and (state.settled or not self.on_disk.shelf.entries)
+        return not self.on_disk.has_final and (state.settled or not self.on_disk.store.entries)

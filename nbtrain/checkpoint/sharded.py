@@ -8,10 +8,8 @@ from __future__ import annotations
 import copy
 import pickle
 import re
-import shutil
 import uuid
 import warnings
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,23 +17,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..base.compat import load_alone
 from ..base.shards import is_sharded
+from . import storage
+from .format import SHARDS
 
 # %% auto #0
-__all__ = ['checksum', 'save_shards', 'sweep_shards', 'verify_shards', 'load_shards']
+__all__ = ['save_shards', 'sweep_shards', 'verify_shards', 'load_shards']
 
 # %% ../../nbs/checkpoint/sharded.ipynb #d3126f55
 _KEY = "__nbtrain_shard__"
 _FOLDER = re.compile(r"(step-[\d-]+)\.[0-9a-f]{8}\.shards")
-
-
-def checksum(path: Path, but: int = 0) -> str:
-    "The CRC-32 of the file at `path`, without its last `but` bytes."
-    crc, left = 0, path.stat().st_size - but
-    with path.open("rb") as file:
-        while left and (block := file.read(min(left, 2**22))):
-            crc, left = zlib.crc32(block, crc), left - len(block)
-    return f"{crc:08x}"
 
 
 def _swapped(node: Any, swap: Callable[[str, Any], Any], path: str = "") -> Any:
@@ -56,7 +48,7 @@ def _from_all(value: Any, channel: Any) -> list[Any]:
     dist.all_gather_object(values, value, channel)
     return values
 
-
+# %% ../../nbs/checkpoint/sharded.ipynb #68087920
 def save_shards(path: Path, state: dict[str, Any], channel: Any) -> dict[str, Any]:
     "Write the sharded tensors of `state` beside `path`, and give what is to go in that file. All ranks must call it."
     import torch.distributed.checkpoint as dcp
@@ -70,9 +62,9 @@ def save_shards(path: Path, state: dict[str, Any], channel: Any) -> dict[str, An
         dcp.save(tensors, storage_writer=writer, process_group=channel)
     except dcp.CheckpointException as error:  # which is no Exception
         raise next(iter(error.failures.values()))[0] from None
-    own: Any = [*folder.glob(f"__{channel.rank()}_*"), *([] if channel.rank() else [folder / ".metadata"])]
+    own: Any = [*storage.find(folder, f"__{channel.rank()}_*"), *([] if channel.rank() else [folder / ".metadata"])]
     try:
-        own = {file.name: checksum(file) for file in own}
+        own = {file.name: storage.checksum(file) for file in own}
     except OSError as error:
         own = error
     files: dict[str, str] = {}
@@ -80,16 +72,16 @@ def save_shards(path: Path, state: dict[str, Any], channel: Any) -> dict[str, An
         if isinstance(sums, OSError):
             raise sums
         files |= sums
-    return {**rest, "shards": {"folder": folder.name, "files": files}}
+    return {**rest, SHARDS: {"folder": folder.name, "files": files}}
 
-
+# %% ../../nbs/checkpoint/sharded.ipynb #55ee0913
 def sweep_shards(fit: Path, newest: str = "") -> None:
     "Remove the folders of shards whose checkpoint is gone, or was replaced by the one whose folder is `newest`."
-    for folder in fit.glob("step-*.shards"):
+    for folder in storage.find(fit, "step-*.shards"):
         if (found := _FOLDER.fullmatch(folder.name)) and folder.name != newest:
             is_replaced = newest.startswith(f"{found[1]}.")
-            if is_replaced or not any(fit.glob(f"{found[1]}.ckpt*")):
-                shutil.rmtree(folder, ignore_errors=True)
+            if is_replaced or not storage.find(fit, f"{found[1]}.ckpt*"):
+                storage.remove_folder(folder)
 
 # %% ../../nbs/checkpoint/sharded.ipynb #2f1d48b8
 _INDEX = {
@@ -109,13 +101,15 @@ class _IndexOnly(pickle.Unpickler):
             raise pickle.UnpicklingError(f"its index names {module}.{name}, and nbtrain never runs pickled code")
         return super().find_class(module, name)
 
-
+# %% ../../nbs/checkpoint/sharded.ipynb #f9777dae
 def verify_shards(path: Path, state: dict[str, Any]) -> None:
     "Raise a `ValueError` unless the shards of the checkpoint `state` are all there, and whole."
-    for name, expected in state["shards"]["files"].items():
-        file = path.parent / Path(state["shards"]["folder"]).name / Path(name).name
-        if not file.is_file() or checksum(file) != expected:
-            raise ValueError(f"its shard {file.parent.name}/{name} {'has changed' if file.is_file() else 'is missing'}")
+    for name, expected in state[SHARDS]["files"].items():
+        file = path.parent / Path(state[SHARDS]["folder"]).name / Path(name).name
+        if not storage.exists(file) or storage.checksum(file) != expected:
+            raise ValueError(
+                f"its shard {file.parent.name}/{name} {'has changed' if storage.exists(file) else 'is missing'}"
+            )
 
 
 def load_shards(path: Path, state: dict[str, Any], mesh: Any = None) -> dict[str, Any]:
@@ -123,8 +117,8 @@ def load_shards(path: Path, state: dict[str, Any], mesh: Any = None) -> dict[str
     import torch.distributed.checkpoint as dcp
     from torch.distributed.tensor import Shard, empty
 
-    folder = path.parent / Path(state.pop("shards")["folder"]).name
-    with (folder / ".metadata").open("rb") as file:
+    folder = path.parent / Path(state.pop(SHARDS)["folder"]).name
+    with storage.reading(folder / ".metadata") as file:
         index = _IndexOnly(file).load()
     reader: Any = dcp.FileSystemReader(folder)
     reader.read_metadata = lambda *_, **__: index
@@ -135,5 +129,5 @@ def load_shards(path: Path, state: dict[str, Any], mesh: Any = None) -> dict[str
         for key, each in index.state_dict_metadata.items()
     }
     with warnings.catch_warnings(action="ignore"):  # that it is loading in one process
-        dcp.state_dict_loader._load_state_dict(tensors, reader, no_dist=True)
+        load_alone(tensors, reader)
     return _swapped(state, lambda _, node: tensors[node[_KEY]])

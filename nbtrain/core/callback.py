@@ -100,14 +100,14 @@ def flatten(callbacks: Any) -> Iterator[Any]:
     elif callbacks is not None:
         yield callbacks
 
-# %% ../../nbs/core/callback.ipynb #76641fbc
+# %% ../../nbs/core/callback.ipynb #4c771260
 def check_hook(name: str) -> str:
     "`name`, if it is a hook."
     if name not in HOOKS:
         raise ConfigError(f"{name!r} is not a hook. {suggest(name, HOOKS)}")
     return name
 
-
+# %% ../../nbs/core/callback.ipynb #d59494ec
 def _looks_like_hook(name: str) -> bool:
     return name.startswith(("on_", "after_", "before_")) or bool(difflib.get_close_matches(name, HOOKS, cutoff=0.9))
 
@@ -158,8 +158,17 @@ def _checked(hook: str, result: Any) -> Any:
     else:
         fits, wanted = False, "nothing (to end the fit, call state.stop(reason))"
     if not fits:
-        raise ConfigError(f"It returned a {type(result).__name__}, which means nothing here. Return {wanted}.")
+        raise TypeError(f"It returned a {type(result).__name__}, which means nothing here. Return {wanted}.")
     return bool(result) if is_flag else result
+
+# %% ../../nbs/core/callback.ipynb #b0b63879
+def _one_error(failures: list[Failure]) -> TrainingError:
+    first = failures[0].error
+    if not isinstance(first, TrainingError):
+        return EventError(failures=failures)
+    if failures[1:]:
+        first.later.append(EventError(failures=failures[1:]))
+    return first  # it already says what happened, and its type tells which part failed
 
 # %% ../../nbs/core/callback.ipynb #08058523
 EVERYTHING = ("setup", "step", "learning")
@@ -197,13 +206,9 @@ class Dispatcher:
         overruled, failures = False, []
         for name, method in self.listeners[hook]:
             try:
-                result = method(state, *value)
-                if result is None:
+                if (result := method(state, *value)) is None:
                     continue
-                try:
-                    result = _checked(hook, result)
-                except ConfigError as refusal:
-                    raise TypeError(refusal.message) from None
+                result = _checked(hook, result)
                 if hook in _CHAINED:
                     value = (result,)
                     setattr(state, _CHAINED[hook], result)
@@ -213,13 +218,13 @@ class Dispatcher:
                         state.stop(f"stopped by {name}")
             except KeyboardInterrupt:
                 if state.interrupted:
-                    state.settled = False  # some callbacks have heard this event, and some have not
+                    state.lifecycle.unsettle()  # some callbacks have heard this event, and some have not
                     raise
-                state.interrupted = True  # like a first Ctrl-C: the others still hear this event
+                state.lifecycle.request_pause()  # like a first Ctrl-C: the others still hear this event
             except Exception as error:
                 failures.append(Failure(name, hook, error))
-                if hook == "on_train_end" and state.error is None:  # so that the ones after it record the truth
-                    state.status, state.error, state.reason = "failed", error, str(failures[0])
+                if hook == "on_train_end":
+                    state.lifecycle.fail_at_end(failures[0])
         if failures:
             raise _one_error(failures)
         return value[0] if hook in _CHAINED else overruled
@@ -247,15 +252,6 @@ class Dispatcher:
             return getattr(self.callbacks[name], method)(*arguments)
         except Exception as error:
             raise EventError(failures=[Failure(name, method, error)]) from error
-
-
-def _one_error(failures: list[Failure]) -> TrainingError:
-    first = failures[0].error
-    if not isinstance(first, TrainingError):
-        return EventError(failures=failures)
-    if failures[1:]:
-        first.later.append(EventError(failures=failures[1:]))
-    return first  # it already says what happened, and its type tells which part failed
 
 # %% ../../nbs/core/callback.ipynb #b7d560e5
 class DebugCallback(Callback):

@@ -71,5 +71,13 @@ def story_of_run(run: Any) -> Story:
 
 def story_of_state(state: Any) -> Story:
     "The story so far of the fit in progress."
-    own = (state.history, state.events, state.status, state.reason, state.monitor, state.loop.report, state.first_step)
+    own = (
+        state.history,
+        state.events,
+        state.status,
+        state.reason,
+        state.monitor,
+        state.plan.preflight,
+        state.first_step,
+    )
     return Story(state.name, *own).after(state.parents)

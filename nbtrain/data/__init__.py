@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from ..base.compat import iterates_as_torch
 from ..base.errors import ConfigError
 from ..base.world import World
 from ..core.batches import Batches
@@ -65,7 +66,4 @@ def _is_one_shot(data: Any) -> bool:
 
 
 def _is_plain_loader(data: Any) -> bool:
-    as_torch_has_it = all(
-        getattr(type(data), name, None) is vars(DataLoader)[name] for name in ("__iter__", "_get_iterator")
-    )
-    return as_torch_has_it and not isinstance(data.dataset, IterableDataset)
+    return iterates_as_torch(type(data)) and not isinstance(data.dataset, IterableDataset)

@@ -10,7 +10,6 @@ import re
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,25 +19,19 @@ from ..base.errors import NonFiniteError, listed
 from ..base.shards import local
 from ..base.tree import batch_size, to_cpu
 from ..checks import count_nonfinite, summarize
+from ..core.callback import Dispatcher
 from ..core.state import State
 from ..data.feed import STAND_IN
 from ..data.workers import plain_indices
-from .replay import Outcome, Suspects, replay, replay_sharded
+from .replay import Outcome, Suspects, is_traceable, replay, replay_by_module
 from .tracing import Origin
 from ..engine.forward import is_row
+from ..engine.learner import Learner
+from ..engine.transaction import Attempt
 from ..engine.update import Updater
 
 # %% auto #0
-__all__ = ['Attempt', 'blame', 'blame_a_rank']
-
-# %% ../../nbs/diagnosis/blame.ipynb #33b354c3
-@dataclass(slots=True)
-class Attempt:
-    "One batch as it went into the forward pass."
-
-    batch: Any  # after `on_batch_begin`; perhaps not yet on the device
-    samples: Sequence[Any]  # its data set indices, if the data has any
-    streams: dict[str, Any]  # the random state just before, with that of `state.learner.generators`
+__all__ = ['Blame']
 
 # %% ../../nbs/diagnosis/blame.ipynb #1a65f51a
 _TARGET = re.compile(r"""\[?['".]?(labels?|targets?|y)\b""")
@@ -67,16 +60,17 @@ def _cause(origin: Origin, batch: Any, model: torch.nn.Module) -> tuple[str, str
     verb = "overflowed" if origin.trouble == "overflow" else "gave NaN" if " NaN" in origin.values else "gave infinity"
     if origin.kind == "backward":
         return where, f"the gradient of {_operation(origin)} {verb}, in the backward pass of {place}"
-    return where, f"{_operation(origin)} {verb} in {place}" + ", from a mask's infinity" * (origin.trouble == "masked")
+    source = ", from a mask's infinity" if origin.trouble == "masked" else ""
+    return where, f"{_operation(origin)} {verb} in {place}{source}"
 
-
+# %% ../../nbs/diagnosis/blame.ipynb #f291f451
 def _operation(origin: Origin) -> str:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", re.sub(r"Backward\d*$", "", origin.name)).lower()
     return {"to_copy": "a cast", "addmm": "a matrix product", "mm": "a matrix product"}.get(name, name)
 
 
 def _evidence(origin: Origin) -> list[str]:
-    lines = [f"at {origin.site.line}"] * bool(origin.site.line and origin.kind != "batch")
+    lines = [f"at {origin.site.line}"] if origin.site.line and origin.kind != "batch" else []
     if origin.kind not in ("forward", "backward"):
         return [*lines, origin.values]
     return [*lines, *(f"in:  {each}" for each in origin.inputs), f"out: {origin.values}"]
@@ -120,7 +114,7 @@ _REPAIRS: Mapping[str, str] = {
 _SLOW_DOWN = "Lower the rate, warm it up, set clip=1.0, or add the Rewind callback."
 _SKIP = 'To pass over such steps, use on_nonfinite="skip".'
 
-
+# %% ../../nbs/diagnosis/blame.ipynb #0d468253
 def _repair(origin: Origin, loss: float) -> str:
     if origin.kind == "batch":
         return "Repair or remove those samples; error.batch has the batch."
@@ -142,7 +136,7 @@ def _repair(origin: Origin, loss: float) -> str:
         repair += " Dropping the value afterwards, as torch.where does, leaves it in the gradient: make the input safe."
     return repair
 
-
+# %% ../../nbs/diagnosis/blame.ipynb #e1a04383
 def _advice(state: State, updater: Updater, origin: Origin | None, loss: float, is_local: bool) -> list[str]:
     losses = _recent_losses(state, updater)
     calm = f"the loss before it was steady, near {statistics.median(losses[-10:]):.3g}" if losses else ""
@@ -151,26 +145,28 @@ def _advice(state: State, updater: Updater, origin: Origin | None, loss: float, 
     elif sign := _divergence(state, losses, is_local):
         return [f"This looks like divergence, not bad data: {sign}.", _SLOW_DOWN]
     elif is_local:
-        verdict = (
-            "This looks like bad data, not divergence: the other rows are fine" + f", and {calm}" * bool(calm) + "."
-        )
+        verdict = f"This looks like bad data, not divergence: the other rows are fine{calm and f', and {calm}'}."
     else:
         verdict = f"Nothing points to divergence: {calm or 'no step of this fit has been finite'}."
     repairs = [_repair(origin, loss)] if origin else []
-    may_skip = state.loop.step.on_nonfinite == "raise" and (is_local or bool(losses))
-    return [verdict, " ".join(repairs + [_SKIP] * may_skip)]
+    if state.plan.on_nonfinite == "raise" and (is_local or losses):
+        repairs.append(_SKIP)
+    return [verdict, " ".join(repairs)]
 
 # %% ../../nbs/diagnosis/blame.ipynb #a5c8389a
-def _unexplained(state: State, outcomes: Sequence[Outcome], loss: float) -> tuple[str, str, list[str]]:
-    gradients = {name: local(p.grad) for name, p in state.model.named_parameters() if p.grad is not None}
+def _unexplained(
+    learner: Learner, hooks: Dispatcher, outcomes: Sequence[Outcome], loss: float
+) -> tuple[str, str, list[str]]:
+    gradients = {name: local(p.grad) for name, p in learner.model.named_parameters() if p.grad is not None}
     bad = [name for name, gradient in gradients.items() if any(count_nonfinite(gradient))]
     failure = next((outcome.failure for outcome in outcomes if outcome.failure), "")
     lines = [f"A replay of the step raised {failure}" if failure else "A replay of the step was finite."]
-    listeners = state.loop.hooks.listeners
-    hooks = ("after_outputs", "after_losses", "on_backward_begin")
-    if state.learner.engine.mesh is not None:
+    editing = ("after_outputs", "after_losses", "on_backward_begin")
+    if learner.engine.mesh is not None:
         lines = ['The forward pass was finite. A sharded backward pass cannot be traced; with parallel="ddp" it can.']
-    elif names := list(dict.fromkeys(name for hook in hooks for name, _ in listeners[hook])):
+    elif not is_traceable(learner):
+        lines = ["The forward pass was finite, and with this torch the backward pass cannot be traced."]
+    elif names := list(dict.fromkeys(name for hook in editing for name, _ in hooks.listeners[hook])):
         lines.append(f"It ran without callbacks, so look at what these do to the outputs or the loss: {listed(names)}.")
     else:
         lines.append("Look for state that changes from call to call, or for a kernel that is not deterministic.")
@@ -183,72 +179,66 @@ def _size(attempt: Attempt) -> int:
     return len(attempt.samples) or batch_size(attempt.batch)
 
 
-def _rows(state: State, updater: Updater, attempt: Attempt, outcome: Outcome) -> list[int]:
-    if outcome.origins[0].trouble == "overflow" and _rise(_recent_losses(state, updater)):
-        return []  # in a run that diverges, it is chance which rows overflow first
-    size = _size(attempt)
-    rows = Suspects(state.learner, updater, attempt.batch, attempt.streams, size).rows(outcome.origins)
-    return rows if len(rows) < size or outcome.origins[0].kind == "batch" or size == 1 else []
-
-
 def _some(noun: str, items: Sequence[Any]) -> str:
-    return f"{noun}{'s' * (len(items) > 1)} {listed(items)}"
+    return f"{noun}{'s' if len(items) > 1 else ''} {listed(items)}"
 
+# %% ../../nbs/diagnosis/blame.ipynb #7e4361c4
+class Blame:
+    "Explains the steps of one fit that were not finite."
 
-def _replays(state: State, updater: Updater, attempts: Sequence[Attempt]) -> list[Outcome]:
-    run = replay if state.learner.engine.mesh is None else replay_sharded
-    outcomes = [run(state.learner, updater, attempt.batch, attempt.streams) for attempt in attempts]
-    return [Outcome() if attempt.samples is STAND_IN else outcome for attempt, outcome in zip(attempts, outcomes)]
+    def __init__(self, state: State, learner: Learner, hooks: Dispatcher) -> None:
+        self.state, self.learner, self.hooks = state, learner, hooks
 
+    def __call__(self, updater: Updater, attempts: Sequence[Attempt], loss: float) -> NonFiniteError:
+        world, engine = self.state.world, self.learner.engine
+        if world.size > 1:
+            engine.reset()
+        with world.alone() if engine.mesh is None else nullcontext():
+            own, is_traced = self.explain(updater, attempts, loss)
+        own.message += "\nThe step was dropped: it changed no weight, buffer or optimizer state."
+        if world.size == 1:
+            return own
+        own.rank = world.rank
+        guilty = [rank for rank, has_cause in enumerate(world.gather("the cause of a NaN", is_traced)) if has_cause]
+        error, *others = filter(
+            None, world.gather("the cause of a NaN", own if world.rank in (guilty or [0]) else None)
+        )
+        error.samples += [sample for other in others for sample in other.samples]
+        if guilty:
+            error.message += f"\nIt began on {_some('rank', guilty)}, and all ranks dropped the step."
+        return error
 
-def blame(state: State, updater: Updater, attempts: Sequence[Attempt], loss: float) -> NonFiniteError:
-    "The error for a dropped step, whose buffers are back and whose gradients are still there."
-    return _explain(state, updater, attempts, _replays(state, updater, attempts), loss)
+    def _rows(self, updater: Updater, attempt: Attempt, outcome: Outcome) -> list[int]:
+        if outcome.origins[0].trouble == "overflow" and _rise(_recent_losses(self.state, updater)):
+            return []  # in a run that diverges, it is chance which rows overflow first
+        size = _size(attempt)
+        rows = Suspects(self.learner, updater, attempt.batch, attempt.streams, size).rows(outcome.origins)
+        return rows if len(rows) < size or outcome.origins[0].kind == "batch" or size == 1 else []
 
+    def explain(self, updater: Updater, attempts: Sequence[Attempt], loss: float) -> tuple[NonFiniteError, bool]:
+        "The error for this rank's batches, and whether a cause was found in them."
+        run = replay if is_traceable(self.learner) else replay_by_module
+        outcomes = [run(self.learner, updater, attempt.batch, attempt.streams) for attempt in attempts]
+        outcomes = [Outcome() if each.samples is STAND_IN else outcome for each, outcome in zip(attempts, outcomes)]
+        failed = [(attempt, outcome) for attempt, outcome in zip(attempts, outcomes) if outcome.origins]
+        found = [(attempt, self._rows(updater, attempt, outcome)) for attempt, outcome in failed]
+        attempt, rows = found[0] if found else (attempts[0], [])
+        origin = failed[0][1].origins[0] if failed else None
+        if origin:
+            where, cause = _cause(origin, attempt.batch, self.state.model)
+            lines = [f"    {each}" for each in _evidence(origin)]
+        else:
+            where, cause, lines = _unexplained(self.learner, self.hooks, outcomes, loss)
 
-def blame_a_rank(state: State, updater: Updater, attempts: Sequence[Attempt], loss: float) -> NonFiniteError:
-    "`blame`, by each rank for its own batches. All get the error of the first rank that finds a cause."
-    world, engine = state.world, state.learner.engine
-    if world.size == 1:
-        return blame(state, updater, attempts, loss)
-    engine.reset()
-    with world.alone() if engine.mesh is None else nullcontext():
-        outcomes = _replays(state, updater, attempts)
-        own = _explain(state, updater, attempts, outcomes, loss)
-    own.rank = state.rank
-    traced = world.gather("the cause of a NaN", any(outcome.origins for outcome in outcomes))
-    guilty = [rank for rank, is_traced in enumerate(traced) if is_traced]
-    speakers = guilty or [0]
-    error, *others = filter(None, world.gather("the cause of a NaN", own if state.rank in speakers else None))
-    error.samples += [sample for other in others for sample in other.samples]
-    if guilty:
-        error.message += f"\nIt began on {_some('rank', guilty)}, and all ranks dropped the step."
-    return error
-
-
-def _explain(
-    state: State, updater: Updater, attempts: Sequence[Attempt], outcomes: Sequence[Outcome], loss: float
-) -> NonFiniteError:
-    failed = [(attempt, outcome) for attempt, outcome in zip(attempts, outcomes) if outcome.origins]
-    found = [(attempt, _rows(state, updater, attempt, outcome)) for attempt, outcome in failed]
-    attempt, rows = found[0] if found else (attempts[0], [])
-    origin = failed[0][1].origins[0] if failed else None
-    if origin:
-        where, cause = _cause(origin, attempt.batch, state.model)
-        lines = [f"    {each}" for each in _evidence(origin)]
-    else:
-        where, cause, lines = _unexplained(state, outcomes, loss)
-
-    samples: list[Any] = []
-    for each, own in found or [(each, []) for each in attempts]:
-        samples += plain_indices([each.samples[row] for row in own] if own and len(each.samples) else each.samples)
-    what = "A gradient was not finite" if math.isfinite(loss) else f"The loss was {loss}"
-    culprit = f", for {_some('sample', samples) if samples else _some('row', rows)}" if rows else ""
-    if rows and samples:
-        lines.insert(0, f"    in {_some('row', rows)} of the batch")
-    elif samples:
-        lines.append(f"No sample stands out. The batch held {_some('sample', samples)}.")
-    advice = _advice(state, updater, origin, loss, is_local=0 < len(rows) < _size(attempt))
-    lines = [f"{what}: {cause}{culprit}.", *lines, *advice]
-    lines.append("The step was dropped: it changed no weight, buffer or optimizer state.")
-    return NonFiniteError("\n".join(filter(None, lines)), samples, where, to_cpu(attempt.batch))
+        samples: list[Any] = []
+        for each, own in found or [(each, []) for each in attempts]:
+            samples += plain_indices([each.samples[row] for row in own] if own and len(each.samples) else each.samples)
+        what = "A gradient was not finite" if math.isfinite(loss) else f"The loss was {loss}"
+        culprit = f", for {_some('sample', samples) if samples else _some('row', rows)}" if rows else ""
+        if rows and samples:
+            lines.insert(0, f"    in {_some('row', rows)} of the batch")
+        elif samples:
+            lines.append(f"No sample stands out. The batch held {_some('sample', samples)}.")
+        advice = _advice(self.state, updater, origin, loss, is_local=0 < len(rows) < _size(attempt))
+        lines = [f"{what}: {cause}{culprit}.", *lines, *advice]
+        return NonFiniteError("\n".join(filter(None, lines)), samples, where, to_cpu(attempt.batch)), bool(failed)

@@ -19,8 +19,8 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..base.compat import BACKWARD_FRAME, DispatchMode, arguments_of, autograd_position, sparse_values, written_by
 from ..checks import arrays, count_nonfinite, summarize
 
 # %% auto #0
@@ -40,7 +40,7 @@ class Site:
 
 def _site(frame: FrameType | None, outermost: FrameType | None, names: dict[int, str]) -> Site:
     line = ""
-    while frame and frame is not outermost and (code := frame.f_code).co_name != "_engine_run_backward":
+    while frame and frame is not outermost and (code := frame.f_code).co_name != BACKWARD_FRAME:
         if not line and not code.co_filename.startswith(_LIBRARIES):
             text = linecache.getline(code.co_filename, frame.f_lineno).strip()
             file = Path(code.co_filename)
@@ -76,7 +76,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _storage(tensor: torch.Tensor) -> Any:
     if tensor.is_sparse:
-        return tensor._values().untyped_storage()
+        return sparse_values(tensor).untyped_storage()
     return (tensor if _is_plain(tensor) else tensor.values()).untyped_storage()
 
 
@@ -102,9 +102,8 @@ def _origin(kind: str, name: str, site: Site, tensor: torch.Tensor, only_nan: bo
 
 
 def _written(func: Any, given: dict[str, Any]) -> list[torch.Tensor]:
-    names = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
     # BatchNorm's kernels change its statistics without declaring it.
-    return list(_tensors([given.get(name) for name in (*names, "running_mean", "running_var")]))
+    return list(_tensors([given.get(name) for name in (*written_by(func), "running_mean", "running_var")]))
 
 
 def _has_overflowed(name: str, inputs: Iterable[torch.Tensor]) -> bool:
@@ -114,7 +113,7 @@ def _has_overflowed(name: str, inputs: Iterable[torch.Tensor]) -> bool:
     return max(sizes, default=0) > 10
 
 # %% ../../nbs/diagnosis/tracing.ipynb #0ed07161
-class Trace(TorchDispatchMode):
+class Trace(DispatchMode):
     "Inside `with Trace(model, batch) as trace`, notes where each NaN and infinity comes from."
 
     def __init__(self, model: nn.Module, batch: Any = None) -> None:
@@ -153,16 +152,16 @@ class Trace(TorchDispatchMode):
         return self._notes[storage]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, node = kwargs or {}, torch._C._current_autograd_node()
+        kwargs, (node, number, latest) = kwargs or {}, autograd_position()
         site, name = _site(sys._getframe(1), self._outermost, self._names), func.overloadpacket.__name__.strip("_")
         if node is None or site.module is not None:  # a checkpointed module runs forward again in the backward pass
-            self._sites.setdefault(torch.autograd._get_sequence_nr() - 1, site)
+            self._sites.setdefault(latest, site)
             kind = "forward"
         else:
-            kind, name, site = "backward", node.name().split("::")[-1], self._sites.get(node._sequence_nr(), site)
+            kind, name, site = "backward", node.split("::")[-1], self._sites.get(number, site)
         if func.is_view:
             return func(*args, **kwargs)
-        given = dict(zip((each.name for each in func._schema.arguments), args)) | kwargs
+        given = arguments_of(func, args, kwargs)
         written = _written(func, given)
         for storage in map(_storage, written):
             if storage not in self._fresh and storage not in self._before:

@@ -83,7 +83,7 @@ class Result(Callback):
         finally:  # even a second interrupt leaves no view that seems to be running
             with self._harmless():
                 publish(bundle, self.place, again=self.place is not None)
-                mark_shown(state.loop.id)
+                mark_shown(state.plan.id)
 
 
 _UNSETTLED = "The fit ended in the middle of a step, so the model may hold a part of that step's changes."
@@ -205,7 +205,7 @@ class Live(Result):
         self._send(state)
 
     def _send(self, state: State) -> None:
-        report = page.note(state.loop.report.line()) if state.loop.report else ""
+        report = page.note(state.plan.preflight.line()) if state.plan.preflight else ""
         html = page.card(self.status, report, *self.curves.values(), page.titled(self.panels), self.table)
         self._put({"text/html": html, "text/plain": f"{state.name}: {position(state)}"})
 

@@ -44,16 +44,18 @@ class Pace:
 # %% ../../nbs/display/pace.ipynb #c7d9448c
 def fraction_done(state: State) -> float | None:
     "How far the fit is: by whole epochs, if its data has no length."
-    budget = state.loop.budget
+    budget = state.plan.budget
     if state.progress is not None or budget.unit != "epochs":
         return state.progress
-    return max(0, state.epoch - 1 - budget.origin[0]) / budget.amount or None
+    return max(0, state.epoch - 1 - state.lifecycle.origin[0]) / budget.amount or None
 
 
 def position(state: State) -> str:
     "The epoch and the step, and where they will end."
-    budget = state.loop.budget
-    epochs = f" of {budget.origin[0] + int(budget.amount) + bool(budget.origin[1]):,}" * (budget.unit == "epochs")
+    budget = state.plan.budget
+    epochs = f" of {state.lifecycle.origin[0] + int(budget.amount) + bool(state.lifecycle.origin[1]):,}" * (
+        budget.unit == "epochs"
+    )
     steps = "" if state.total_steps is None else f" of {state.total_steps:,}"
     return f"epoch {max(1, state.epoch):,}{epochs} · step {state.step:,}{steps}"
 

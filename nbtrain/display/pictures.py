@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..base import rng
 from ..base.errors import headline
-from ..base.modules import buffers_kept
 from ..core.state import State
 from ..core.view import Story
 from . import page
@@ -54,7 +53,7 @@ def close_up(plot: Plot, story: Story, title: str) -> Plot:
 def panels_of(state: State) -> dict[str, Any]:
     "The callbacks that have a panel, by its title."
     panels = {}
-    for name, callback in state.loop.hooks.callbacks.items():
+    for name, callback in state.services.callbacks().items():
         if callable(getattr(callback, "panel", None)):
             title = str(getattr(callback, "panel_title", None) or name)
             panels[f"{title} ({name})" if title in panels else title] = callback
@@ -72,9 +71,7 @@ def panel(state: State, title: str, callback: Any) -> str:
     try:
         with (
             state.world.alone(),
-            state.learner.looking(),
-            rng.preserved(rng.owned(callback)),
-            buffers_kept(state.model),
+            state.services.looking(*rng.owned(callback), buffers=True),
         ):
             shown = callback.panel(state)
         if isinstance(shown, Drawn):

@@ -37,7 +37,7 @@ class Lines(Callback):
     def on_train_begin(self, state: State) -> None:
         self._points, self._events = len(state.history.get("step", ())), len(state.events)
         self._said: Counter[str] = Counter()
-        for line in filter(None, [opening(state), state.loop.report and state.loop.report.line()]):
+        for line in filter(None, [opening(state), state.plan.preflight and state.plan.preflight.line()]):
             self._say(line)
 
     def _catch_up(self, state: State) -> None:
@@ -71,7 +71,7 @@ def opening(state: State) -> str | None:
     "Where a fit picks up, if it does not start from nothing."
     if state.status != "running":
         return f"{state.name} had already ended: its final state is restored"
-    if state.loop.resumed is not None:
+    if state.lifecycle.is_resuming:
         return f"{state.name}: resuming from epoch {state.epoch}, step {state.step}"
     return f"{state.name}: continuing from epoch {state.epoch}, step {state.step}" if state.step else None
 
@@ -88,13 +88,13 @@ class Bar(Lines):
         tqdm.write(printable(line), file=sys.stdout)
 
     def _done(self, state: State) -> int:
-        return int(state.elapsed) if state.loop.budget.unit == "minutes" else state.step - state.first_step
+        return int(state.elapsed) if state.plan.budget.unit == "minutes" else state.step - state.first_step
 
     def on_train_begin(self, state: State) -> None:
         from tqdm import tqdm
 
         super().on_train_begin(state)
-        budget, self._due = state.loop.budget, 0.0
+        budget, self._due = state.plan.budget, 0.0
         total = None if state.total_steps is None else state.total_steps - state.first_step
         total, unit = (math.ceil(60 * budget.amount), "s") if budget.unit == "minutes" else (total, "step")
         self._bar = tqdm(total=total, initial=self._done(state), unit=unit, leave=False, dynamic_ncols=True)

@@ -57,10 +57,10 @@ class Widget(Live):
 
     def _open(self, state: State) -> None:
         self._head, self._tabs, self._foot = self._make("HTML"), self._make("Tab"), self._make("HTML")
-        fixed = self._make("HTML", page.card(page.preflight(state.loop.report), style=page.STYLE + _TABS))
+        fixed = self._make("HTML", page.card(page.preflight(state.plan.preflight), style=page.STYLE + _TABS))
         box = self._make("VBox", [self._head, fixed, self._tabs, self._foot]).add_class("nbt-live")
         if "main" in state.optimizers:  # these are sure to come, and so they come in this order
-            self.curves = dict.fromkeys(["loss", *state.loop.metrics, "lr"], _WAITING)
+            self.curves = dict.fromkeys(["loss", *state.plan.metrics, "lr"], _WAITING)
         self._send(state)
         words = f'{state.name} is running. If no live view shows here, use Trainer(..., progress="html").'
         self._put({**box._repr_mimebundle_(), "text/plain": words})

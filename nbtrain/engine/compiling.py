@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..base.compat import forward_hooks
 from ..base.errors import ConfigError, warn
 from ..base.tree import leaves
 
 # %% auto #0
-__all__ = ['compile_options', 'Compiled', 'bare_name']
+__all__ = ['compile_options', 'Compiled']
 
 # %% ../../nbs/engine/compiling.ipynb #24a48c2b
 def compile_options(compile: Any) -> dict[str, Any] | None:
@@ -35,7 +36,7 @@ class Compiled:
             self._graphs = [torch.compile(function, **{"dynamic": dynamic, **options}) for dynamic in (False, True)]
         except (TypeError, RuntimeError) as error:
             raise ConfigError(f"torch.compile refuses compile={dict(options) or True}: {error}") from error
-        self._hooks = [own for part in model.modules() for own in (part._forward_hooks, part._forward_pre_hooks)]
+        self._hooks = [own for part in model.modules() for own in forward_hooks(part)]
         self._hooks_at_first = sum(map(len, self._hooks))
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -46,8 +47,3 @@ class Compiled:
             if len(self._shapes) == 3:
                 warn("The batches vary in shape, so they are compiled anew for any. Resuming may not be bit-exact.")
         return self._graphs[len(self._shapes) == 3](*arguments, **options)
-
-# %% ../../nbs/engine/compiling.ipynb #36582ca5
-def bare_name(name: str) -> str:
-    "The `name` of a module, parameter or buffer, as it is without `torch.compile`'s wrappers."
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from ..base import rng
 from ..base.errors import ConfigError, TrainingError, release, step_error
-from ..base.modules import buffers_kept
+from ..base.preserve import unchanged
 from ..base.tree import batch_size, join, map_leaves, to_cpu
 from ..core.callback import Dispatcher
 from ..core.state import State
@@ -21,32 +20,28 @@ from ..core.tally import Tally
 from ..data.feed import STAND_IN, Feed
 from ..data.workers import plain_indices
 from .forward import call_model, target_of
+from .learner import Learner
 
 # %% auto #0
-__all__ = ['drop_batch', 'measure', 'gather']
+__all__ = ['measure', 'gather']
 
 # %% ../../nbs/engine/evaluate.ipynb #f95a6a72
-def drop_batch(state: State) -> None:
-    "Let go of the current batch and of all that came of it."
-    state.batch = state.targets = state.outputs = state.losses = None
-    state.samples = ()
-
-
 def measure(
     state: State,
     hooks: Dispatcher,
+    learner: Learner,
     feed: Feed,
     metrics: Mapping[str, Any],
     give_up: Callable[[], bool] = bool,  # asked before each batch
 ) -> dict[str, float] | None:
     "The losses and metrics over all of `feed`, or `None` if it was given up. Call it inside `looking`."
     tally = Tally(metrics, state.model, state.device, state.world)
-    with buffers_kept(*state.learner.modules), rng.preserved(feed.generators):
+    with unchanged(*learner.modules, *feed.generators):
         for loaded, samples in feed.whole():
             if state.world.any("a validation", give_up()):
                 return None
             try:
-                for updater in state.learner.updaters.values():
+                for updater in learner.updaters.values():
                     state.phase, state.samples = updater.phase, samples
                     edited = updater.forward.prepare(state, hooks, loaded)
                     tally.add(updater.forward.run(state, hooks, None if edited else loaded), updater.prefix)
@@ -59,7 +54,7 @@ def measure(
                 raise step_error("A validation step", error, plain_indices(samples)) from error
             finally:
                 state.phase = None
-                drop_batch(state)
+                state.drop_batch()
     if not any(key.rpartition("/")[2] == "loss" for key in tally.totals):
         raise ConfigError("There is nothing to measure: every batch weighs zero. Are all targets the ignore index?")
     return tally.compute()
@@ -69,10 +64,12 @@ def _full_precision(leaf: Any) -> Any:
     return leaf.float() if isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.float16, torch.bfloat16) else leaf
 
 
-def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any], Any] | None = None) -> Any:
+def gather(
+    state: State, hooks: Dispatcher, learner: Learner, feed: Feed, step: Callable[[Any, Any], Any] | None = None
+) -> Any:
     "The outputs for all of `feed`, joined. Call it inside `looking`."
-    forward, rounds = next(iter(state.learner.updaters.values())).forward, []
-    with buffers_kept(state.model):
+    forward, rounds = next(iter(learner.updaters.values())).forward, []
+    with unchanged(state.model):
         for loaded, state.samples in feed.whole():
             try:
                 forward.prepare(state, hooks, loaded)
@@ -95,7 +92,7 @@ def gather(state: State, hooks: Dispatcher, feed: Feed, step: Callable[[Any, Any
                     )
                 raise failure from error
             finally:
-                drop_batch(state)
+                state.drop_batch()
     # Batches that were dealt out are put back in turn; ranks' own data follows rank by rank.
     in_order = chain.from_iterable(zip(*rounds) if getattr(feed, "split", "") == "own" else rounds)
     parts, sizes = zip(*filter(None, in_order))

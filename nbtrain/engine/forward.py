@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.compat import version_of
 from ..base.errors import ConfigError
 from ..base.tree import batch_size, outline, to_device
 from ..core.callback import Dispatcher
@@ -58,7 +59,7 @@ def call_model(model: Callable[..., Any], batch: Any) -> Any:
     output = model(**{key: value for key, value in batch.items() if key != "labels"})
     return field(output, "logits", output)
 
-
+# %% ../../nbs/engine/forward.ipynb #f75c9422
 def _no_rule(batch: Any, why: str) -> ConfigError:
     return ConfigError(
         f"nbtrain cannot tell how to get a loss from this batch: {why}.\n    batch = {outline(batch)}\n"
@@ -86,9 +87,9 @@ def _count(targets: torch.Tensor, ignore_index: int) -> int:
         return int(np.count_nonzero(targets.numpy() != ignore_index))
     return int((targets != ignore_index).sum())
 
-
+# %% ../../nbs/engine/forward.ipynb #21295238
 @lru_cache(4)
-def _copy_on(weights: torch.Tensor, version: int, device: torch.device) -> torch.Tensor:
+def _copy_on(weights: torch.Tensor, version: Any, device: torch.device) -> torch.Tensor:
     return weights.detach().to(device)  # once, rather than a wait for the device in each step
 
 
@@ -101,7 +102,9 @@ def weigh(loss: Any, targets: Any, size: int) -> tuple[float, float]:
     of_classes = isinstance(loss, partial) or hasattr(loss, "ignore_index")  # other losses mean something else by it
     if not (of_classes and isinstance(by_class := _option(loss, "weight", None), torch.Tensor)):
         return count, count
-    return float(_copy_on(by_class, by_class._version, targets.device)[targets[targets != ignore_index]].sum()), count
+    return float(
+        _copy_on(by_class, version_of(by_class), targets.device)[targets[targets != ignore_index]].sum()
+    ), count
 
 # %% ../../nbs/engine/forward.ipynb #52c481cb
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -130,7 +133,7 @@ def _scalars(losses: Mapping[str, Any]) -> dict[str, Any]:
             )
     return scalars
 
-
+# %% ../../nbs/engine/forward.ipynb #5d88e038
 class Forward:
     "Runs a batch through a model and a loss, or through the user's own `step`."
 

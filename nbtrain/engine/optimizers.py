@@ -14,14 +14,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..base.compat import bare_name
 from ..base.copies import clone
 from ..base.errors import ConfigError, listed, suggest
+from ..base.modules import names_of, parameters_of
 from ..base.shards import is_sharded, like
-from .compiling import bare_name
 
 # %% auto #0
-__all__ = ['build_optimizer', 'parameters_of', 'follow', 'names_of', 'check_rate', 'set_rate', 'optimizer_state',
-           'check_optimizer_state', 'load_optimizer_state']
+__all__ = ['build_optimizer', 'follow', 'check_rate', 'set_rate', 'optimizer_state', 'check_optimizer_state',
+           'load_optimizer_state']
 
 # %% ../../nbs/engine/optimizers.ipynb #c2be1668
 def _can_fuse(kind: type, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
@@ -58,11 +59,6 @@ def build_optimizer(model: nn.Module, optimizer: Any = None, arguments: Mapping[
         )
     return optimizer
 
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    "All that `optimizer` updates."
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
 # %% ../../nbs/engine/optimizers.ipynb #d3eef04a
 def follow(optimizer: Optimizer, model: nn.Module, known: set[torch.Tensor]) -> None:
     "Add the parameters of `model` that are not `known`, and drop the known ones that it no longer has."
@@ -75,11 +71,6 @@ def follow(optimizer: Optimizer, model: nn.Module, known: set[torch.Tensor]) -> 
         optimizer.state.pop(parameter, None)
 
 # %% ../../nbs/engine/optimizers.ipynb #22d292ec
-def names_of(model: nn.Module) -> dict[torch.Tensor, str]:
-    "The name of each parameter, as it is without `torch.compile`'s wrappers."
-    return {parameter: bare_name(name) for name, parameter in model.named_parameters()}
-
-
 def check_rate(lr: Any) -> Any:
     "`lr`, if it can be a rate or is a mapping of rates."
     if isinstance(lr, Mapping):

@@ -17,7 +17,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from ..base.modules import attributes_kept, buffers_kept, looking
+from ..base.compat import eagerly
+from ..base.preserve import looking
 from ..base.rng import owned
 from ..base.tree import map_leaves
 
@@ -126,12 +127,7 @@ def _rules(call: CrossEntropyCall, batch: Mapping[str, Any], model: nn.Module) -
 # %% ../../nbs/engine/own_loss.ipynb #087a2a97
 @contextmanager
 def _traceless(model: nn.Module) -> Iterator[None]:
-    with (
-        attributes_kept(model),
-        looking(model, generators=owned(model)),
-        buffers_kept(model),
-        torch.compiler.set_stance("force_eager"),
-    ):
+    with looking(model, *owned(model), attributes=True), eagerly():
         yield
 
 

@@ -15,11 +15,12 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from ..base.compat import step_scheduler
 from ..base.copies import clone
 from ..base.errors import ConfigError
 
 # %% auto #0
-__all__ = ['Settings', 'one_cycle', 'cosine', 'settings_of', 'put_back', 'Schedule']
+__all__ = ['Settings', 'one_cycle', 'cosine', 'settings_of', 'put_back', 'Schedule', 'Schedules']
 
 # %% ../../nbs/engine/schedules.ipynb #a648cf7a
 def _one_cycle(optimizer: Optimizer, total_steps: int, max_lr: Any = None, **options: Any) -> LRScheduler:
@@ -39,7 +40,7 @@ def one_cycle(
         raise ConfigError("Write schedule=one_cycle(), with the brackets.")
     return partial(_one_cycle, max_lr=max_lr, **options)
 
-
+# %% ../../nbs/engine/schedules.ipynb #be3f2bb3
 def _cosine(optimizer: Optimizer, total_steps: int, warmup: float, final: float) -> LRScheduler:
     rise = round(warmup * total_steps) if 0 < warmup < 1 else int(warmup)
     if rise > total_steps:
@@ -81,7 +82,7 @@ def put_back(optimizer: Optimizer, settings: Settings) -> None:
             del group[key]
         group.update(own)
 
-
+# %% ../../nbs/engine/schedules.ipynb #93e95d2e
 _left_at: WeakKeyDictionary[Any, Settings] = WeakKeyDictionary()  # for a scheduler that is passed to another fit
 
 
@@ -95,54 +96,7 @@ def _unscheduled(optimizer: Optimizer, resting: Settings) -> Settings:
         group["lr"] = group.pop("max_lr", initial)
     return now
 
-
-class Schedule:
-    "The rate of one optimizer during one fit."
-
-    def __init__(self, optimizer: Optimizer, schedule: Any, total_steps: int | None, resting: Settings) -> None:
-        self.optimizer, self.base, self.scheduler = optimizer, settings_of(optimizer), schedule
-        self.is_made_here = callable(schedule)
-        if self.is_made_here:
-            for group in (*optimizer.param_groups, *self.base):
-                group.pop("initial_lr", None)
-            self.scheduler = _make(schedule, optimizer, total_steps)
-        if schedule is None:
-            return
-        if not hasattr(self.scheduler, "step"):
-            raise ConfigError(f"schedule= takes a torch scheduler or a function that makes one: {self.scheduler!r}.")
-        if getattr(self.scheduler, "optimizer", optimizer) is not optimizer:
-            raise ConfigError("The scheduler belongs to another optimizer. Make it for trainer.optimizer.")
-        if not self.is_made_here:
-            self.base = _unscheduled(optimizer, resting)
-            put_back(optimizer, _left_at.get(schedule, []))
-
-    def step(self) -> None:
-        "A step is done."
-        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
-            vars(self.optimizer)["_opt_called"] = True  # a dropped first step is no reason for torch to warn
-            # A stream may have more batches than its length says; one-cycle then stays at its end.
-            if not (self.is_made_here and _is_at_end(self.scheduler)):
-                self.scheduler.step()
-
-    def judge(self, value: float) -> None:
-        "A validation is done, with this `value` of the monitored key."
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(value)
-
-    def end(self) -> None:
-        "Give the base settings back."
-        if self.scheduler is not None and not self.is_made_here:
-            _left_at[self.scheduler] = settings_of(self.optimizer)
-        put_back(self.optimizer, self.base)
-
-    def state_dict(self) -> dict[str, Any] | None:
-        return None if self.scheduler is None else self.scheduler.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        if state is not None:
-            self.scheduler.load_state_dict(state)
-
-
+# %% ../../nbs/engine/schedules.ipynb #7802fe40
 def _is_at_end(scheduler: Any) -> bool:
     return isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps - 1
 
@@ -175,3 +129,65 @@ def _look_ahead(scheduler: LRScheduler) -> None:
     with warnings.catch_warnings(action="ignore"):
         scheduler.get_lr()
     scheduler.last_epoch -= 1
+
+# %% ../../nbs/engine/schedules.ipynb #8389a1c2
+class Schedule:
+    "The rate of one optimizer during one fit."
+
+    def __init__(self, optimizer: Optimizer, schedule: Any, total_steps: int | None, resting: Settings) -> None:
+        self.optimizer, self.base, self.scheduler = optimizer, settings_of(optimizer), schedule
+        self.is_made_here = callable(schedule)
+        if self.is_made_here:
+            for group in (*optimizer.param_groups, *self.base):
+                group.pop("initial_lr", None)
+            self.scheduler = _make(schedule, optimizer, total_steps)
+        if schedule is None:
+            return
+        if not hasattr(self.scheduler, "step"):
+            raise ConfigError(f"schedule= takes a torch scheduler or a function that makes one: {self.scheduler!r}.")
+        if getattr(self.scheduler, "optimizer", optimizer) is not optimizer:
+            raise ConfigError("The scheduler belongs to another optimizer. Make it for trainer.optimizer.")
+        if not self.is_made_here:
+            self.base = _unscheduled(optimizer, resting)
+            put_back(optimizer, _left_at.get(schedule, []))
+
+    def step(self) -> None:
+        "A step is done."
+        if self.scheduler is None or isinstance(self.scheduler, ReduceLROnPlateau):
+            return
+        # A stream may have more batches than its length says; one-cycle then stays at its end.
+        if not (self.is_made_here and _is_at_end(self.scheduler)):
+            step_scheduler(self.scheduler, self.optimizer)
+
+    def observe(self, value: float) -> None:
+        "A validation is done, with this `value` of the monitored key."
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(value)
+
+    def end(self) -> None:
+        "Give the base settings back."
+        if self.scheduler is not None and not self.is_made_here:
+            _left_at[self.scheduler] = settings_of(self.optimizer)
+        put_back(self.optimizer, self.base)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return None if self.scheduler is None else self.scheduler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        if state is not None:
+            self.scheduler.load_state_dict(state)
+
+# %% ../../nbs/engine/schedules.ipynb #5ac2aca2
+class Schedules(dict[str, Schedule]):
+    "The schedules of one fit, by phase."
+
+    borrows_rates = False
+
+    def state_dict(self) -> dict[str, Any]:
+        bases = {name: schedule.base for name, schedule in self.items()} if self.borrows_rates else {}
+        return {"schedulers": {name: schedule.state_dict() for name, schedule in self.items()}, "bases": bases}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name, schedule in self.items():
+            schedule.load_state_dict(saved["schedulers"][name])
+            schedule.base = saved["bases"].get(name, [])

@@ -12,15 +12,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..core.state import State
+from ..core.progress import Progress
 
 # %% auto #0
 __all__ = ['deferred_signals', 'short_interrupt']
 
 # %% ../../nbs/engine/signals.ipynb #5c5ab26a
 @contextmanager
-def deferred_signals(state: State) -> Iterator[list[int]]:
-    "Have SIGINT and SIGTERM set `state.interrupted`. Gives the list of the signals that arrive."
+def deferred_signals(progress: Progress) -> Iterator[list[int]]:
+    "Have SIGINT and SIGTERM ask `progress` for a pause. Gives the list of the signals that arrive."
     arrived: list[int] = []
     process = os.getpid()
 
@@ -30,10 +30,10 @@ def deferred_signals(state: State) -> Iterator[list[int]]:
                 os._exit(0)
             return
         # With several ranks, news of another's signal may come just ahead of this one's own.
-        is_pausing = state.interrupted if state.world_size == 1 else signal.SIGINT in arrived
-        is_second, state.interrupted = is_pausing and number == signal.SIGINT, True
+        is_pausing = progress.interrupted if progress.world.size == 1 else signal.SIGINT in arrived
+        progress.request_pause()
         arrived.append(number)
-        if is_second:
+        if is_pausing and number == signal.SIGINT:
             raise KeyboardInterrupt
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

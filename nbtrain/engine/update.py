@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 
-from ..base.compat import clear_gradients, take_step
+from ..base.compat import NonFiniteCheck, clear_gradients, multiply_all, step_optimizer
 from ..base.errors import ConfigError, positive
+from ..base.modules import parameters_of
 from ..base.shards import local
 from ..core.tally import Result
 from .forward import Forward
-from .guard import GradientCheck
-from .optimizers import parameters_of
 from .schedules import settings_of
 
 # %% auto #0
@@ -50,11 +49,11 @@ class Updater:
         self, forward: Forward, optimizer: torch.optim.Optimizer, clip: float | None = None, phase: str | None = None
     ) -> None:
         self.forward, self.optimizer, self.clip, self.phase = forward, optimizer, clip, phase
-        self.prefix = f"{phase}/" if phase else ""  # of this phase's keys
+        self.name, self.prefix = phase or "main", f"{phase}/" if phase else ""  # the prefix of this phase's keys
         self.loss_key, self.step_keys = f"{self.prefix}loss", (f"step/{self.prefix}loss", f"step/{self.prefix}lr")
         self.every, self.schedule = 1, None
         self.scaler = torch.amp.GradScaler(forward.device.type) if forward.dtype == torch.float16 else None
-        self.check = GradientCheck(forward.device)
+        self.check = NonFiniteCheck(forward.device)
         self.resting = settings_of(optimizer)  # as they are between fits
         self.streak = 0  # steps in a row that were not finite
         self._guess = self._weight = 0.0
@@ -86,10 +85,11 @@ class Updater:
             self.scaler.unscale_(self.optimizer)
             self.scaler.update()  # it has seen whether they overflowed
         if gradients and self._weight != self._guess:
-            torch._foreach_mul_(gradients, self._guess / self._weight)
+            multiply_all(gradients, self._guess / self._weight)
         if not self.optimizer.state and any(gradient.is_sparse for gradient in gradients):
             for group in groups:
-                group.update({"fused": None} if group.get("fused") else {})
+                if group.get("fused"):  # the fused kernel cannot take them
+                    group["fused"] = None
         return gradients
 
     def apply(self, scale: float = 1.0) -> None:
@@ -97,12 +97,12 @@ class Updater:
         if self.clip is not None:
             self._clip(self.clip)
         if scale == 1:
-            return take_step(self.optimizer)
+            return step_optimizer(self.optimizer)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         try:
             for group in self.optimizer.param_groups:
                 group["lr"] = group["lr"] * scale
-            take_step(self.optimizer)
+            step_optimizer(self.optimizer)
         finally:
             for group, rate in zip(self.optimizer.param_groups, rates):
                 group["lr"] = rate

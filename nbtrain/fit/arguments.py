@@ -15,13 +15,15 @@ from torch import nn
 
 from ..base.errors import ConfigError
 from ..checkpoint.files import load_checkpoint
+from ..checkpoint.format import is_of_a_fit
+from ..checkpoint.run_store import RunStore
 from ..engine.forward import Forward
 from ..engine.optimizers import build_optimizer, set_rate
 from ..engine.update import Phase, Updater
 from .run import Run
 
 # %% auto #0
-__all__ = ['check_parts', 'folder_of', 'prepared', 'checked_phases', 'phase_updaters', 'is_named_sets', 'checkpoint_of']
+__all__ = ['check_parts', 'run_store', 'prepared', 'checked_phases', 'phase_updaters', 'is_named_sets', 'checkpoint_of']
 
 # %% ../../nbs/fit/arguments.ipynb #a0af5d49
 def check_parts(model: Any, loss: Any, step: Any, seed: Any) -> None:
@@ -35,7 +37,7 @@ def check_parts(model: Any, loss: Any, step: Any, seed: Any) -> None:
         raise ConfigError(f"seed= takes a whole number from zero up, not {seed!r}.")
 
 
-def folder_of(dir: Any, resume: bool, overwrite: bool) -> Path | None:
+def run_store(dir: Any, resume: bool, overwrite: bool) -> RunStore | None:
     "The trainer's folder, if it has one."
     if not isinstance(resume, bool):
         raise ConfigError("resume= is True or False. To start from a checkpoint, use fit(..., start=checkpoint).")
@@ -43,7 +45,7 @@ def folder_of(dir: Any, resume: bool, overwrite: bool) -> Path | None:
         raise ConfigError("resume=True goes on with a stored run and overwrite=True removes it: choose one.")
     if dir is None and (resume or overwrite):
         raise ConfigError("resume= and overwrite= are about a folder. Give one: Trainer(..., dir=...).")
-    return None if dir is None else Path(dir).expanduser().absolute()
+    return None if dir is None else RunStore(Path(dir).expanduser().absolute())
 
 # %% ../../nbs/fit/arguments.ipynb #ab9733cd
 def prepared(
@@ -91,9 +93,9 @@ def is_named_sets(data: Any) -> bool:
 
 def checkpoint_of(given: Any) -> Mapping[str, Any]:
     "The checkpoint that `given` is, or names: a file, a folder or a run."
-    checkpoint = given.last if isinstance(given, Run) else given
+    checkpoint: Any = given.last if isinstance(given, Run) else given
     checkpoint = load_checkpoint(checkpoint) if isinstance(checkpoint, str | os.PathLike) else checkpoint
-    if not isinstance(checkpoint, Mapping) or "fit" not in checkpoint:
+    if not is_of_a_fit(checkpoint):
         raise ConfigError(
             f"This {type(checkpoint).__name__} is not a checkpoint of a fit. (run.best is None without validation; for "
             "bare weights, use model.load_state_dict.)"

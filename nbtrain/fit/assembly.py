@@ -10,7 +10,6 @@ import itertools
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -21,29 +20,35 @@ from ..callbacks.early_stopping import EarlyStopping
 from ..callbacks.keys import KeyCheck
 from ..checkpoint.memory import MemoryCheckpoints
 from ..checkpoint.record import Recorder
-from ..checkpoint.retention import Best
-from ..checkpoint.run_store import fit_folder
+from ..checkpoint.run_store import RunStore
 from ..checkpoint.saving import Checkpoints, Snapshots
 from ..conditions import Condition, Every
 from ..core.callback import Dispatcher, flatten
-from ..core.plan import Budget, place_of
+from ..core.plan import Budget, Plan
+from ..core.progress import Progress
+from ..core.retention import Best
 from ..core.state import State
 from ..core.tally import Tally, directions_of
 from ..data import make_feed
 from ..data.feed import Feed
 from ..data.streams import ONE_SHOT
+from ..diagnosis.blame import Blame
 from ..display import make_display
 from ..display.journal import journal
-from ..engine.learner import Learner
-from ..engine.loop import Loop, judged_by
-from ..engine.schedules import Schedule
+from ..engine.learner import Learner, LearnerServices
+from ..engine.loop import Loop, place_of
+from ..engine.parts import Bookmark, DataIdentity
+from ..engine.schedules import Schedule, Schedules
 from ..engine.step import Step
+from ..engine.transaction import Transaction
+from ..engine.validation import Validation
+from .carryover import Carryover
 from .settings import describe, settings_of_fit
 
 # %% auto #0
-__all__ = ['relays', 'Setup', 'Job', 'finite_feed', 'new_state', 'display_for', 'assemble']
+__all__ = ['relays', 'Setup', 'Job', 'finite_feed', 'display_for', 'new_state', 'assemble']
 
-# %% ../../nbs/fit/assembly.ipynb #565d8326
+# %% ../../nbs/fit/assembly.ipynb #b5af8e16
 @dataclass
 class Setup:
     "The arguments of a trainer, checked."
@@ -55,11 +60,11 @@ class Setup:
     precision: str
     accumulate: int
     seed: int | None
-    dir: Path | None
+    store: RunStore | None
     on_nonfinite: str
     progress: str | bool
 
-
+# %% ../../nbs/fit/assembly.ipynb #565d8326
 @dataclass
 class Job:
     "The arguments of a fit, and where it started."
@@ -75,6 +80,7 @@ class Job:
     start: Any = None  # a description of `start=`
     number: int = 0
     first_step: int | None = None
+    origin: tuple[int, int] = (0, 0)  # its `place_of`
     settings: dict[str, Any] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     memory: MemoryCheckpoints = field(default_factory=MemoryCheckpoints)
@@ -104,33 +110,22 @@ def finite_feed(data: Any, role: str, world: World) -> Feed:
     return make_feed(data, role, world)
 
 # %% ../../nbs/fit/assembly.ipynb #8d52b29c
-def new_state(setup: Setup, learner: Learner) -> State:
-    "A state that stands where `learner` does."
-    loss = next(iter(learner.updaters.values())).forward.loss
-    state = State(learner.model, learner.optimizers, loss, learner.device, directions=directions_of(setup.metrics))
-    state.learner, state.step, state.epoch = learner, learner.step, learner.epochs_begun()
-    state.world, state.rank, state.world_size = learner.world, learner.world.rank, learner.world.size
-    state.started = state.world.now()
-    return state
-
-
-def _keepers(setup: Setup, job: Job, theirs: Sequence[Any], directions: Mapping[str, bool]) -> list[Checkpoints]:
-    monitor = setup.monitor if job.valid else None
+def _savers(setup: Setup, job: Job, theirs: Sequence[Any], plan: Plan) -> list[Checkpoints]:
     on_disk = [callback for callback in theirs if isinstance(callback, Checkpoints)]
-    if on_disk and setup.dir is None:
+    if on_disk and setup.store is None:
         raise ConfigError("Checkpoints has nowhere to save. Give the trainer a folder: Trainer(..., dir=...).")
     if on_disk[1:]:
         raise ConfigError("A fit takes one Checkpoints. Join their conditions with |, and list all policies in keep=.")
-    disk = on_disk[0] if on_disk else Checkpoints() if setup.dir else None
+    disk = on_disk[0] if on_disk else Checkpoints() if setup.store else None
     if disk:
-        disk.prepare(monitor, directions)
-    is_covered = disk and any(isinstance(p, Best) and replace(p, n=1) == monitor for p in disk.policies)
-    memory = Snapshots(disk, [monitor] if monitor and not is_covered else [])
-    memory.prepare(None, directions)
-    memory.shelf = job.memory
+        disk.prepare(plan.monitor, plan.directions)
+    is_covered = disk and any(isinstance(p, Best) and replace(p, n=1) == plan.monitor for p in disk.policies)
+    memory = Snapshots(disk, [plan.monitor] if plan.monitor and not is_covered else [])
+    memory.prepare(None, plan.directions)
+    memory.store = job.memory
     return [disk, memory] if disk else [memory]
 
-
+# %% ../../nbs/fit/assembly.ipynb #783ed194
 relays: list[Callable[[str | bool], Any]] = []  # in a process that `launch` started, what makes its displays
 
 
@@ -143,62 +138,86 @@ def _watched(watcher: Any) -> list[str]:
     return list(watcher.watches()) if inspect.ismethod(getattr(watcher, "watches", None)) else []
 
 
-def _callbacks(setup: Setup, job: Job, state: State) -> list[Any]:
+def _callbacks(setup: Setup, job: Job, plan: Plan, rank: int) -> list[Any]:
     theirs = list(flatten([setup.callbacks, job.callbacks]))
-    callbacks = [*theirs, *_keepers(setup, job, theirs, state.directions)]
+    callbacks = [*theirs, *(savers := _savers(setup, job, theirs, plan))]
     keys = [key for watcher in (*callbacks, job.valid_every) for key in _watched(watcher)]
     loggers = [each for each in theirs if not isinstance(each, EarlyStopping | Checkpoints)]
     check = KeyCheck(keys, [key for key in keys if any(key not in _watched(each) for each in loggers)])
-    check.refuse_early(job.valid is not None, setup.metrics)
-    if setup.dir:
-        state.dir = fit_folder(setup.dir, job.number)
-    if state.rank:  # only rank 0 writes and shows, and it may be the only one to log a key
+    check.refuse_early(plan.validates, setup.metrics)
+    if rank:  # rank 0 may be the only one to log a key
         return callbacks
-    callbacks += [Recorder(state.dir, {})] if state.dir else []
-    return [*callbacks, *[check] * bool(check.missing), display_for(setup), journal()]
+    recorder = Recorder(plan.dir, keeps_best=not savers[-1].policies) if plan.dir else None
+    return [*callbacks, recorder, check if check.missing else None, display_for(setup), journal()]
 
-
-def _check_plateau(scheduler: Any, state: State, prefix: str) -> None:
-    key, mode = judged_by(state, prefix)
-    if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != mode:
-        raise ConfigError(
-            f'This scheduler is given {key}, so it would cut the rate as that improves. Use mode="{mode}".'
-        )
-
-
-def assemble(setup: Setup, learner: Learner, job: Job) -> Loop:
-    "The loop for `job`. Its schedules have taken hold of the optimizers' rates."
-    state, feed = new_state(setup, learner), job.feed
-    state.name, state.validates = job.name or f"fit-{job.number}", job.valid is not None
-    state.monitor = setup.monitor if job.valid else None
-    hooks = Dispatcher(_callbacks(setup, job, state))
-    if job.first_step is None:
-        feed.active = feed.active and not feed.done and feed.consumed > 0  # else the epoch was the last fit's affair
-        job.first_step, job.budget.origin = state.step, place_of(state, feed)
-    steps, first = job.budget.steps(feed.length, setup.accumulate), job.first_step
-    state.first_step, state.total_steps = first, None if steps is None else first + steps
-    schedules = {}
+# %% ../../nbs/fit/assembly.ipynb #3ec12e7f
+def _schedules(job: Job, state: State, learner: Learner, hooks: Dispatcher) -> Schedules:
+    schedules, first, total = Schedules(), state.first_step, state.total_steps
     for name, updater in learner.updaters.items():
         schedule = job.schedule if updater.schedule is None else updater.schedule
         if job.lr is not None and schedule is not None and not callable(schedule):
             raise ConfigError("A scheduler that is already made has its own rates. Drop lr=, or pass a function.")
-        own_steps = None if steps is None else max(1, (first + steps) // updater.every - first // updater.every)
-        schedules[name] = Schedule(updater.optimizer, schedule, own_steps, updater.resting)
-        _check_plateau(schedules[name].scheduler, state, updater.prefix)
-    lends_rates = any(each.scheduler is not None for each in schedules.values()) or bool([*flatten(job.callbacks)])
-    lends_rates = lends_rates or any(getattr(each, "sets_rates", False) for each in hooks.callbacks.values())
-    tally = Tally(setup.metrics if setup.train_metrics else {}, learner.model, learner.device, learner.world)
-    step = Step(state, hooks, feed, tally, schedules, setup.accumulate, setup.on_nonfinite)
-    valid_every = job.valid_every if job.valid and job.valid_every is not None else Every(epochs=1)
-    monitor = setup.monitor.key if setup.monitor else ""
-    loop = Loop(
-        state, hooks, job.budget, feed, job.valid, valid_every, setup.metrics, monitor, schedules, lends_rates, step
+        steps = None if total is None else max(1, total // updater.every - first // updater.every)
+        schedules[name] = Schedule(updater.optimizer, schedule, steps, updater.resting)
+        scheduler, (key, mode) = schedules[name].scheduler, state.plan.watched_by(updater.prefix)
+        if isinstance(scheduler, ReduceLROnPlateau) and scheduler.mode != mode:
+            raise ConfigError(
+                f'This scheduler is given {key}, so it would cut the rate as that improves. Use mode="{mode}".'
+            )
+    scheduled = [name for name, schedule in schedules.items() if schedule.scheduler is not None]
+    setters = [each for each in hooks.callbacks.values() if getattr(each, "sets_rates", False)]
+    schedules.borrows_rates = bool(scheduled or setters or [*flatten(job.callbacks)])
+    state.plan = replace(state.plan, scheduled=scheduled)
+    return schedules
+
+# %% ../../nbs/fit/assembly.ipynb #385e74fa
+def new_state(plan: Plan, learner: Learner, carryover: Carryover, hooks: Dispatcher, data: Any = ()) -> State:
+    "A state that stands where the last fit ended."
+    loss, world = next(iter(learner.updaters.values())).forward.loss, learner.world
+    state = State(learner.model, learner.optimizers, loss, learner.device, world.rank, world.size, plan=plan)
+    state.lifecycle = Progress(world, carryover.step, carryover.epochs_begun())
+    state.services = LearnerServices(learner, hooks, data)
+    return state
+
+
+def _plan(setup: Setup, job: Job) -> Plan:
+    return Plan(
+        id=job.id,
+        name=job.name or f"fit-{job.number}",
+        dir=setup.store.fit(job.number) if setup.store else None,
+        budget=job.budget,
+        validates=job.valid is not None,
+        monitor=setup.monitor if job.valid else None,
+        monitored=setup.monitor.key if setup.monitor else "",
+        metrics=list(setup.metrics),
+        directions=directions_of(setup.metrics),
+        accumulate=setup.accumulate,
+        on_nonfinite=setup.on_nonfinite,
     )
+
+# %% ../../nbs/fit/assembly.ipynb #ece4d49b
+def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> Loop:
+    "The loop for `job`. Its schedules have taken hold of the optimizers' rates."
+    plan, feed = _plan(setup, job), job.feed
+    hooks = Dispatcher(_callbacks(setup, job, plan, learner.world.rank))
+    state = new_state(plan, learner, carryover, hooks, feed.data)
+    if job.first_step is None:
+        feed.active = feed.active and not feed.done and feed.consumed > 0  # else the epoch was the last fit's affair
+        job.first_step, job.origin = state.step, place_of(state.epoch, feed)
+    progress, steps = state.lifecycle, job.budget.steps(feed.length, setup.accumulate, job.origin[1])
+    progress.first_step, progress.origin = job.first_step, job.origin
+    progress.total_steps = None if steps is None else job.first_step + steps
+    schedules = _schedules(job, state, learner, hooks)
+    tally = Tally(setup.metrics if setup.train_metrics else {}, learner.model, learner.device, learner.world)
+    step = Step(Transaction(state, learner, feed, tally), hooks, schedules, Blame(state, learner, hooks))
+    when = job.valid_every if job.valid and job.valid_every is not None else Every(epochs=1)
+    validation = Validation(job.valid, when, setup.metrics, tally, hooks, Bookmark(state, learner, feed))
+    loop = Loop(step, validation, DataIdentity(feed, job.valid, carryover.unstable))
     if not job.settings:
         given = {name: getattr(setup, name) for name in ("precision", "seed", "train_metrics", "monitor")}
         factory = job.schedule if callable(job.schedule) else None
-        job.settings = settings_of_fit(loop, schedule=factory, **given, start=job.start)
+        job.settings = settings_of_fit(loop, carryover.drift, schedule=factory, **given, start=job.start)
     if isinstance(job.lr, Mapping):  # as it was written, rather than by group
         job.settings["lr"] = describe(job.lr)
-    loop.settings, loop.id = job.settings, job.id
+    state.settings = job.settings
     return loop

@@ -13,61 +13,62 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..base.copies import clone
 from ..base.errors import warn
+from ..checkpoint.format import SavedFit
+from ..core.plan import Plan
 from ..data.moving import moved
 from ..engine.loop import Loop
 from ..engine.schedules import settings_of
 
 # %% auto #0
-__all__ = ['extended', 'resized']
+__all__ = ['extend', 'resize']
 
 # %% ../../nbs/fit/replanning.ipynb #88851f0b
-def _rescheduled(loop: Loop, checkpoint: Mapping[str, Any], steps: int, is_news: bool) -> dict[str, Any]:
-    "`checkpoint` with the schedules of `loop`, as they are after so many `steps`."
-    first = checkpoint["fit"]["first_step"]
-    schedulers, optimizers = dict(checkpoint["scheduler"]), dict(checkpoint["optimizers"])
+def _reschedule(loop: Loop, saved: SavedFit, steps: int, is_news: bool) -> None:
+    "Give the `saved` fit the schedules of `loop`, as they are after so many `steps`."
+    schedulers = saved.parts["schedules"]["schedulers"] = dict(saved.parts["schedules"]["schedulers"])
+    optimizers = saved.parts["learner"]["optimizers"] = dict(saved.parts["learner"]["optimizers"])
     for name, schedule in loop.schedules.items():
-        key = f"{loop.state.learner.updaters[name].prefix}scheduler"
-        is_remade = schedule.is_made_here or checkpoint["settings"][key] != loop.settings[key]
+        updater, stored = loop.learner.updaters[name], optimizers[name]["param_groups"]
+        key = f"{updater.prefix}scheduler"
+        is_remade = schedule.is_made_here or saved.settings[key] != loop.state.settings[key]
         if not is_remade or isinstance(schedule.scheduler, ReduceLROnPlateau):
             continue
-        every, stored = loop.state.learner.updaters[name].every, optimizers[name]["param_groups"]
-        for _ in range((first + steps) // every - first // every):
+        for _ in range((saved.first_step + steps) // updater.every - saved.first_step // updater.every):
             schedule.step()
         groups = [{**old, **new} for old, new in zip(stored, settings_of(schedule.optimizer))]
         if is_news and any(old["lr"] != new["lr"] for old, new in zip(stored, groups)):
             warn(
-                f"The schedule now spans {loop.budget}, so the rate moves from {stored[0]['lr']:.3g} to "
+                f"The schedule now spans {loop.state.plan.budget}, so the rate moves from {stored[0]['lr']:.3g} to "
                 f"{groups[0]['lr']:.3g}. The result will differ from a fit that had this budget from its start."
             )
         schedulers[name], optimizers[name] = clone(schedule.state_dict()), {**optimizers[name], "param_groups": groups}
-    return {**checkpoint, "scheduler": schedulers, "optimizers": optimizers}
 
-
-def extended(loop: Loop, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    "`checkpoint`, for the larger budget of `loop`."
-    fit = {**checkpoint["fit"], "total_steps": loop.state.total_steps, "stop": None, "status": "running"}
-    if any(event["kind"] == "restore" and event["step"] == checkpoint["step"] for event in fit["events"]):
+# %% ../../nbs/fit/replanning.ipynb #1eb4602b
+def extend(loop: Loop, saved: SavedFit) -> None:
+    "Give the `saved` fit the larger budget of `loop`."
+    saved.parts["progress"] |= {"total_steps": loop.state.total_steps, "stop": None, "status": "running"}
+    if any(event["kind"] == "restore" and event["step"] == saved.step for event in saved.parts["record"]["events"]):
         warn("The fit goes on from the best weights, restored at its end, not from its last.")
-    return {**_rescheduled(loop, checkpoint, checkpoint["step"] - fit["first_step"], is_news=True), "fit": fit}
+    _reschedule(loop, saved, saved.step - saved.first_step, is_news=True)
 
-# %% ../../nbs/fit/replanning.ipynb #45da7ed0
-def _steps_left(loop: Loop, place: Mapping[str, Any], origin: tuple[int, int], length: int) -> int:
-    epochs, batches = (
-        (place["epoch"] - 1, place["consumed"]) if place["active"] and not place["done"] else (place["epoch"], 0)
-    )
-    whole, rest, last = (math.ceil(count / loop.step.accumulate) for count in (length, length - batches, origin[1]))
-    return max(0, rest + (origin[0] + int(loop.budget.amount) - epochs - 1) * whole + last)
+# %% ../../nbs/fit/replanning.ipynb #e2674a17
+def _steps_left(plan: Plan, place: Mapping[str, Any], origin: tuple[int, int], length: int) -> int:
+    is_in_mid_epoch = place["active"] and not place["done"]
+    epochs, batches = (place["epoch"] - 1, place["consumed"]) if is_in_mid_epoch else (place["epoch"], 0)
+    whole, rest, last = (math.ceil(count / plan.accumulate) for count in (length, length - batches, origin[1]))
+    return max(0, rest + (origin[0] + int(plan.budget.amount) - epochs - 1) * whole + last)
 
 
-def resized(loop: Loop, checkpoint: Mapping[str, Any], has_grown: bool) -> dict[str, Any]:
-    "`checkpoint`, for the number of ranks that `loop` has."
-    state, old, is_by_epochs = loop.state, checkpoint["data"]["place"], loop.budget.unit == "epochs"
-    part = extended(loop, checkpoint) if has_grown and not is_by_epochs else dict(checkpoint)
-    part["data"], fit = {**part["data"], "place": moved(old, loop.feed)}, dict(part["fit"])
-    fit["origin"] = fit["origin"][0], fit["origin"][1] * old.get("size", 1) // state.world_size
-    fit |= {"stop": None, "status": "running"} if has_grown else {}
+def resize(loop: Loop, saved: SavedFit, has_grown: bool) -> None:
+    "Fit the `saved` fit to the number of ranks that `loop` has."
+    state, progress, is_by_epochs = loop.state, saved.parts["progress"], loop.state.plan.budget.unit == "epochs"
+    if has_grown and is_by_epochs:
+        progress |= {"stop": None, "status": "running"}
+    elif has_grown:
+        extend(loop, saved)
+    progress["origin"] = progress["origin"][0], progress["origin"][1] * saved.place.get("size", 1) // state.world_size
+    saved.parts["bookmark"]["place"] = moved(saved.place, loop.feed)
     if is_by_epochs and (length := loop.feed.length) and state.total_steps is not None:
-        left = _steps_left(loop, part["data"]["place"], fit["origin"], length)
-        fit["total_steps"] = part["step"] + left
-        part = _rescheduled(loop, part, state.total_steps - state.first_step - left, is_news=has_grown)
-    return {**part, "fit": fit}
+        left = _steps_left(state.plan, saved.place, progress["origin"], length)
+        progress["total_steps"] = saved.step + left
+        _reschedule(loop, saved, state.total_steps - state.first_step - left, is_news=has_grown)

@@ -15,9 +15,10 @@ from ..base.errors import CheckpointError, counted, positive, require
 from ..checkpoint.disk import DiskCheckpoints
 from ..checkpoint.files import Checkpoint
 from ..checkpoint.record import read_facts, read_record
-from ..checkpoint.retention import Best
-from ..checkpoint.run_store import fit_folder, is_live, stored_fits
+from ..checkpoint.run_store import RunStore, has_record
+from ..checkpoint.saving import Store
 from ..core.history import History, ranked
+from ..core.retention import Best
 from ..core.view import story_of_run
 from ..display.kernel import publish, was_shown
 from ..display.page import weights
@@ -103,14 +104,14 @@ class _NotKept(Checkpoint):
         )
 
 
-def find_checkpoints(run: Run, shelves: Sequence[Any], keeps_best: bool) -> None:
-    "Set `run.last` and `run.best` from `shelves`. Of two checkpoints of one step, the later shelf's is the later."
-    held = sorted(((entry, shelf) for shelf in shelves for entry in shelf.entries), key=lambda pair: pair[0].step)
+def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool) -> None:
+    "Set `run.last` and `run.best` from `stores`. Of two checkpoints of one step, the later store's is the later."
+    held = sorted(((entry, store) for store in stores for entry in store.entries), key=lambda pair: pair[0].step or 0)
     run.last = held[-1][1].checkpoint(held[-1][0]) if held else None
     if run.monitor is None:
         return
     for winner in run.monitor.wants([entry for entry, _ in held])[:1]:
-        run.best = next(shelf.checkpoint(entry) for entry, shelf in held if entry is winner)
+        run.best = next(store.checkpoint(entry) for entry, store in held if entry is winner)
     series = run.history.get(run.monitor.key)
     for index in ranked(series, run.monitor.mode or "min")[:1] if series and not keeps_best else ():
         if run.best is None or run.best.step != series.steps[index]:
@@ -123,19 +124,17 @@ def load_run(
 ) -> Run:
     "Rebuild a `Run` from its folder."
     folder = Path(dir).expanduser().absolute()
-    if (folder / "run.json").exists() and not stored_fits(folder):
+    numbers = RunStore(folder).numbers()
+    if has_record(folder) and not numbers:
         return _load_fit(folder)
-    numbers = stored_fits(folder)
     if not -len(numbers) <= fit < len(numbers):
         holds = f"holds {counted(len(numbers), 'fit')}, so there is no fit={fit}" if numbers else "holds no run"
         raise CheckpointError(f"{folder} {holds}.", folder)
-    return _load_fit(fit_folder(folder, numbers[fit]))
+    return _load_fit(RunStore(folder).fit(numbers[fit]))
 
 
 def _load_fit(folder: Path) -> Run:
-    is_running = is_live(folder.parent) and folder == fit_folder(
-        folder.parent, max(stored_fits(folder.parent), default=0)
-    )
+    is_running = RunStore(folder.parent).is_running(folder)
     facts, (history, events) = read_facts(folder), read_record(folder)
     run = Run(facts["name"], facts["status"], facts["reason"], history, facts["settings"], events)
     run.preflight = PreflightReport.from_dict(facts["preflight"]) if facts["preflight"] else None
@@ -144,6 +143,6 @@ def _load_fit(folder: Path) -> Run:
     if run.status == "running" and not is_running:
         run.status, run.reason = "interrupted", "its process ended without warning"
     find_checkpoints(run, [DiskCheckpoints(folder)], facts["keeps_best"])
-    if facts["parent"] and (folder.parent / facts["parent"] / "run.json").exists():
+    if facts["parent"] and has_record(folder.parent / facts["parent"]):
         run.parent = _load_fit(folder.parent / facts["parent"])
     return run

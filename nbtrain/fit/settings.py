@@ -20,15 +20,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..base.compat import bare_name, table_of, uncompiled
+from ..base.modules import names_of
 from ..conditions import Condition
 from ..data.identity import digest
-from ..engine.compiling import bare_name
 from ..engine.learner import Learner
 from ..engine.loop import Loop
-from ..engine.optimizers import names_of
 
 # %% auto #0
-__all__ = ['describe', 'objects_of', 'note_drift', 'settings_of_fit', 'changes']
+__all__ = ['describe', 'objects_of', 'drift_of', 'settings_of_fit', 'changes']
 
 # %% ../../nbs/fit/settings.ipynb #4b7f8d1f
 def _is_plain(value: Any) -> bool:
@@ -69,16 +69,12 @@ def describe(thing: Any) -> Any:
     return name.lstrip("_") if isinstance(name, str) else _call(type(thing).__name__, _arguments(thing))
 
 # %% ../../nbs/fit/settings.ipynb #9230b4b1
-def _one_or_all(values: list[Any]) -> Any:
-    return values[0] if all(value == values[0] for value in values) else values
-
-
 def _class_of(module: nn.Module) -> str:
     return type(module).__name__.removeprefix("FSDP").lstrip("_")  # sharding a module gives it a subclass
 
 
 def _layers(model: nn.Module) -> dict[str, str]:
-    leaves = {name: module for name, module in model.named_modules() if not module._modules}
+    leaves = {name: module for name, module in model.named_modules() if not table_of(module, "modules")}
     return {
         bare_name(name): re.sub(r" at 0x\w+", "", f"{_class_of(module)}({module.extra_repr()})")
         for name, module in leaves.items()
@@ -91,23 +87,22 @@ def objects_of(learner: Learner) -> dict[str, Any]:
     parts = {prefix + name: getattr(each, name) for prefix, each in forwards.items() for name in ("loss", "step")}
     return {**describe(parts), **{f"layers.{name}": text for name, text in _layers(learner.model).items()}}
 
-
-def _as_written(learner: Learner) -> dict[str, Any]:
-    # A resumed script does not run its ended fits again, so what those changed must read as it did before them.
+# %% ../../nbs/fit/settings.ipynb #6aab6ede
+def _as_written(learner: Learner, drift: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
     written: dict[str, Any] = {"layers": {}}
     for key, value in objects_of(learner).items():
-        before, after = learner.drift.get(key, (value, value))
+        before, after = drift.get(key, (value, value))
         is_layer, name = key.startswith("layers."), key.removeprefix("layers.")
         (written["layers"] if is_layer else written)[name] = before if value == after else value
     return written
 
 
-def note_drift(learner: Learner, settings: Mapping[str, Any]) -> None:
-    "Remember what the fit with these `settings` has changed."
+def drift_of(learner: Learner, settings: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    "What the fit with these `settings` may have changed, as it was before and as it is now."
     before = {**settings, **{f"layers.{name}": text for name, text in settings["layers"].items()}}
-    learner.drift = {key: (before[key], now) for key, now in objects_of(learner).items() if key in before}
+    return {key: (before[key], now) for key, now in objects_of(learner).items() if key in before}
 
-
+# %% ../../nbs/fit/settings.ipynb #a5dd4b04
 def _code(thing: Any) -> Any:
     if isinstance(thing, types.CodeType):
         return thing.co_code, thing.co_names, [_code(constant) for constant in thing.co_consts]
@@ -117,10 +112,10 @@ def _code(thing: Any) -> Any:
             return _code(thing.__code__), [value for value in held if type(value) in (int, float, str, bool)]
     return thing if type(thing) in (int, float, str, bool) else None
 
-
+# %% ../../nbs/fit/settings.ipynb #39b3e0ed
 def _code_of(loop: Loop) -> dict[str, str]:
     functions: dict[str, Any] = {}
-    for updater, schedule in loop.step.phases:
+    for updater, schedule in zip(loop.step.updaters, loop.schedules.values()):
         own = {"loss": updater.forward.loss, "step": updater.forward.step}
         own["schedule"] = getattr(schedule.scheduler, "lr_lambdas", [None])[0]
         functions |= {updater.prefix + name: function for name, function in own.items()}
@@ -134,9 +129,13 @@ def _code_of(loop: Loop) -> dict[str, str]:
     }
     return {name: f"#{zlib.crc32(repr(_code(each)).encode()):08x}" for name, each in theirs.items()}
 
+# %% ../../nbs/fit/settings.ipynb #01aae487
+def _one_or_all(values: list[Any]) -> Any:
+    return values[0] if all(value == values[0] for value in values) else values
+
 
 def _of_phases(loop: Loop) -> Iterator[tuple[str, Any]]:
-    for updater, schedule in loop.step.phases:
+    for updater, schedule in zip(loop.step.updaters, loop.schedules.values()):
         groups = schedule.base
         keys = dict.fromkeys(
             key for group in groups for key in group if key not in ("foreach", "capturable", "initial_lr")
@@ -149,35 +148,39 @@ def _of_phases(loop: Loop) -> Iterator[tuple[str, Any]]:
         yield from ((updater.prefix + key, value) for key, value in own.items())
 
 
-def settings_of_fit(loop: Loop, **given: Any) -> dict[str, Any]:
+def _environment(loop: Loop) -> dict[str, Any]:
+    return {
+        "python": "{}.{}".format(*sys.version_info),
+        "torch": str(torch.__version__),
+        "device": loop.state.device.type,
+        "world_size": loop.state.world_size,
+        "sharded": loop.learner.engine.mesh is not None,
+        "compile": loop.step.updaters[0].forward.compile is not None,
+        "threads": torch.get_num_threads(),
+        "workers": getattr(loop.feed.data, "num_workers", 0),
+        "code": _code_of(loop),
+    }
+
+# %% ../../nbs/fit/settings.ipynb #dac8b5ae
+def settings_of_fit(loop: Loop, drift: Mapping[str, tuple[Any, Any]], **given: Any) -> dict[str, Any]:
     "The settings of the fit that `loop` is about to run, with those that are `given`."
-    state, data = loop.state, loop.fingerprints["train"]
+    state, data = loop.state, loop.data.fingerprints["train"]
     trainable = [name for parameter, name in names_of(state.model).items() if parameter.requires_grad]
     settings = {
-        loop.budget.unit: loop.budget.amount,
+        state.plan.budget.unit: state.plan.budget.amount,
         **dict(_of_phases(loop)),
-        **_as_written(state.learner),
+        **_as_written(loop.learner, drift),
         **given,
-        "accumulate": loop.step.accumulate,
+        "accumulate": state.plan.accumulate,
         "batch_size": data.get("batch_size"),
         "validates": loop.valid is not None,
-        "valid_every": loop.valid_every,
-        "metrics": dict(loop.metrics),
+        "valid_every": loop.validation.when,
+        "metrics": dict(loop.validation.metrics),
         "callbacks": {name: each.settings() for name, each in loop.hooks.callbacks.items() if _declares(each)},
         "from_step": state.step,
-        "model": _class_of(getattr(state.model, "_orig_mod", state.model)),
+        "model": _class_of(uncompiled(state.model)),
         "trainable": f"{len(trainable)} tensors #{zlib.crc32(' '.join(trainable).encode()):08x}",
-        "environment": {
-            "python": "{}.{}".format(*sys.version_info),
-            "torch": str(torch.__version__),
-            "device": state.device.type,
-            "world_size": state.world_size,
-            "sharded": state.learner.engine.mesh is not None,
-            "compile": loop.step.phases[0][0].forward.compile is not None,
-            "threads": torch.get_num_threads(),
-            "workers": getattr(loop.feed.data, "num_workers", 0),
-            "code": _code_of(loop),
-        },
+        "environment": _environment(loop),
     }
     return describe(settings)
 
@@ -185,7 +188,7 @@ def settings_of_fit(loop: Loop, **given: Any) -> dict[str, Any]:
 def _declares(callback: Any) -> bool:
     return inspect.ismethod(getattr(callback, "settings", None))
 
-
+# %% ../../nbs/fit/settings.ipynb #1e209b93
 def changes(before: Mapping[str, Any], now: Mapping[str, Any], path: str = "") -> dict[str, tuple[Any, Any]]:
     "The settings that differ, each with its two values."
     found: dict[str, tuple[Any, Any]] = {}

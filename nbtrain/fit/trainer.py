@@ -19,10 +19,11 @@ from torch.utils.data import RandomSampler
 
 from ..base import rng
 from ..base.errors import ConfigError, choose, positive, warn
-from ..checkpoint.retention import Best
+from ..base.preserve import tentatively
 from ..conditions import Condition
 from ..core.callback import Dispatcher, flatten
-from ..core.plan import Budget
+from ..core.plan import Budget, Plan
+from ..core.retention import Best
 from ..core.state import State
 from ..core.tally import directions_of, named_metrics
 from ..data import make_feed
@@ -34,21 +35,22 @@ from ..engine.evaluate import gather, measure
 from ..engine.forward import PRECISIONS, Forward
 from ..engine.learner import Learner
 from ..engine.optimizers import build_optimizer, check_rate, follow
-from ..engine.schedules import settings_of
+from ..engine.schedules import put_back, settings_of
 from ..engine.update import Phase, Updater
 from nbtrain.fit.arguments import (
     check_parts,
     checked_phases,
     checkpoint_of,
-    folder_of,
     is_named_sets,
     phase_updaters,
     prepared,
+    run_store,
 )
 from .assembly import Job, Setup, finite_feed, new_state
-from .fitting import Fitter, load_callbacks, tentatively
+from .fitting import Fitter
 from .rate_finder import RateSweep, find_rate
 from .run import Run
+from .running import load_callbacks
 from .settings import describe
 from ..parallel import device_for, join, make_engine
 from ..preflight import Preflight, PreflightReport
@@ -102,7 +104,7 @@ class Trainer:
             precision=choose("precision", precision, PRECISIONS),
             accumulate=positive("accumulate", accumulate),
             seed=None if seed is None else int(seed),
-            dir=folder_of(dir, resume, overwrite),
+            store=run_store(dir, resume, overwrite),
             on_nonfinite=choose("on_nonfinite", on_nonfinite, ("raise", "skip", "ignore")),
             progress=progress,
         )
@@ -186,7 +188,7 @@ class Trainer:
                 return run
             if start is not None:
                 self._restore(start, has_rate=lr is not None)
-            job.feed = self._learner.feed_for(job.feed)
+            job.feed = fitter.carryover.feed_for(job.feed, fitter.world)
             return fitter.start(job)
 
     def _job(self, train: Any, valid: Any, budget: Budget, lr: Any, *others: Any) -> Job:
@@ -229,18 +231,24 @@ class Trainer:
         self._restore(checkpoint_of(checkpoint))
 
     def _restore(self, checkpoint: Mapping[str, Any], has_rate: bool = False) -> None:
-        asked, checkpoint = settings_of(self.optimizer)[0], self._fitter.part_of(checkpoint)
-        head = next((run for run in self.runs if run.id == checkpoint["fit"]["id"]), None)
-        self._learner.restore(checkpoint if head else {**checkpoint, "loss_buffers": {}})  # another trainer's loss
+        asked, saved = settings_of(self.optimizer)[0], self._fitter.unpacked(checkpoint)
+        head, weights = next((run for run in self.runs if run.id == saved.id), None), saved.parts["learner"]
+        self._learner.load_weights(weights if head else {**weights, "loss_buffers": {}}, rates=True)  # another's loss
+        for name, updater in self._learner.updaters.items():  # its fit is over, so the base rates are back
+            put_back(updater.optimizer, saved.parts["schedules"]["bases"].get(name, []))
+            updater.resting, updater.streak = settings_of(updater.optimizer), 0
+        self._fitter.carryover.restore(saved)
         stored = self.optimizer.param_groups[0]
-        for key in sorted(self._asked - {"lr"} if has_rate else self._asked) if not self.runs else ():
-            if describe(asked.get(key)) != describe(stored.get(key)):
+        for key in sorted(self._asked - {"lr"} if has_rate else self._asked):
+            if not self.runs and describe(asked.get(key)) != describe(stored.get(key)):
                 repair = "pass lr= to fit" if key == "lr" else "set it in trainer.optimizer.param_groups after restore"
                 message = f"The checkpoint's {key}={stored.get(key)} replaces this trainer's {asked.get(key)}."
                 warn(f"{message} To use your own, {repair}.")
-        load_callbacks(Dispatcher(self._setup.callbacks), checkpoint)
-        streams = checkpoint["rng"] if self.world_size == 1 else {**rng.capture(), "owned": checkpoint["rng"]["owned"]}
-        rng.restore(streams, self._learner.generators)
+        load_callbacks(Dispatcher(self._setup.callbacks), saved)
+        streams = saved.parts["bookmark"]["rng"]
+        rng.restore(
+            streams if self.world_size == 1 else {**rng.capture(), "owned": streams["owned"]}, self._learner.generators
+        )
         self._fitter.head = head
 
     def stop(self, reason: str = "stopped by request") -> None:
@@ -259,10 +267,14 @@ class Trainer:
         given = inspect.signature(self.fit).bind(train, valid, **fit_arguments)
         given.apply_defaults()
         amounts = [given.arguments[unit] for unit in ("epochs", "steps", "minutes")]
-        budget = Budget.of(*amounts) if amounts != [None] * 3 else Budget("unknown", 1)
+        budget = Budget.of(*amounts) if amounts != [None] * 3 else Budget()
         others = [given.arguments[name] for name in ("lr", "schedule", "valid_every", "callbacks", "name")]
-        with self._learner.world.together("the end of the check"), tentatively(self._learner), rng.preserved():
-            return self._fitter.gate.inspect(self._fitter.assemble(self._job(train, valid, budget, *others)).state)
+        with (
+            self._learner.world.together("the end of the check"),
+            tentatively(self._learner.optimizers.values()),
+            rng.preserved(),
+        ):
+            return self._fitter.gate.inspect(self._fitter.assemble(self._job(train, valid, budget, *others)))
 
     def lr_find(
         self,
@@ -276,22 +288,23 @@ class Trainer:
         self._fitter.require_idle()
         self._follow_model()
         with self._learner.world.together("the end of lr_find"):
-            return find_rate(self._setup, self._learner, train, low, high, steps)
+            return find_rate(self._fitter, train, low, high, steps)
 
     @contextmanager
     def _passing_over(self, data: Any, role: str) -> Iterator[Feed]:
         with (world := self._learner.world).together("the end of the data"):
             feed = finite_feed(data, role, world)
-            with self._learner.looking(feed):
+            with self._learner.looking(*feed.generators):
                 yield feed
 
-    def _onlooker(self) -> tuple[State, Dispatcher]:
+    def _onlooker(self) -> tuple[State, Dispatcher, Learner]:
         self.model.to(self.device)
-        state = new_state(self._setup, self._learner)
+        plan, hooks = Plan(directions=directions_of(self._setup.metrics)), Dispatcher(self._setup.callbacks)
+        state = new_state(plan, self._learner, self._fitter.carryover, hooks)
         if (running := self._fitter.state) is not None:
             state.step, state.epoch = running.step, running.epoch
         state.training = False
-        return state, Dispatcher(self._setup.callbacks)
+        return state, hooks, self._learner
 
     def evaluate(
         self,

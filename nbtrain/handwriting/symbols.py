@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.files import committing
+from ..checkpoint.storage import committing
 from .lines import TableError, name_of, numbered_lines
 
 # %% auto #0

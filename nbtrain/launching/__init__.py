@@ -17,7 +17,7 @@ from torch import nn
 
 from ..base.errors import ConfigError, RankFailure, WorkerError, headline, positive
 from ..base.world import T
-from ..core.state import State
+from ..core.progress import Progress
 from ..display.kernel import shell
 from ..engine.signals import deferred_signals, short_interrupt
 from .ranks import Rank, started
@@ -118,7 +118,7 @@ def launch(
         (folder / "view").touch()
         mirror = Mirror(folder / "view")
         try:
-            with deferred_signals(State(nn.Module())) as signals, started(folder, nprocs, timeout) as ranks:
+            with deferred_signals(Progress()) as signals, started(folder, nprocs, timeout) as ranks:
                 _watch(ranks, mirror, signals, timeout or time_limit())
                 failure = _error_of(ranks, signals)
             for rank in ranks:

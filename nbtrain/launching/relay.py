@@ -60,9 +60,7 @@ class Relay(Callback):
         return {title: panel(state, title, callback) for title, callback in callbacks.items()}
 
     def on_train_begin(self, state: State) -> None:
-        loop = state.loop
-        facts = {name: getattr(loop, name) for name in ("budget", "report", "id", "settings")}
-        facts |= {"metrics": list(loop.metrics), "resumed": None if loop.resumed is None else {}}
+        facts = replace(state.plan, parents=[]), state.lifecycle.origin, state.lifecycle.is_resuming
         parents = [replace(run, best=None, last=None, parent=None) for run in state.parents]
         titles = list(panels_of(state)) if self.has_panels else []
         self._send("on_train_begin", state, opening=(self.progress, facts, parents, list(state.optimizers), titles))
@@ -103,9 +101,9 @@ class Mirror:
     def _open(self, progress: Any, facts: Any, parents: Any, phases: Any, titles: Any) -> None:
         self._panels = {title: _Panel(title) for title in titles}
         optimizers: dict[str, Any] = dict.fromkeys(phases)  # a display reads only their names
-        self.state = State(nn.Module(), optimizers, parents=parents)
-        self.state.loop = SimpleNamespace(**facts, hooks=SimpleNamespace(callbacks=self._panels))
-        self.state.learner = SimpleNamespace(looking=nullcontext)
+        self.state = State(nn.Module(), optimizers, plan=replace(facts[0], parents=parents))
+        self.state.lifecycle.origin, self.state.lifecycle.is_resuming = facts[1:]
+        self.state.services = SimpleNamespace(looking=lambda *_, buffers: nullcontext(), callbacks=lambda: self._panels)
         display: Any = make_display(progress)
         display.RESUME, display.HOLDS = "With dir= and resume=True, launching again", "The ranks ended with"
         self._display = Dispatcher([display])
@@ -114,7 +112,7 @@ class Mirror:
         if "opening" in news:
             self._open(*news["opening"])
         state = self.state
-        state.started = time.perf_counter() - news["fields"].pop("elapsed")
+        state.lifecycle.start_clock(news["fields"].pop("elapsed"))
         for name, value in news["fields"].items():
             setattr(state, name, value)
         for key, (steps, values) in news["history"].items():

@@ -8,16 +8,17 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ..base.compat import remove_hooks, table_of, version_kept
 from ..base.devices import read
 from ..base.errors import ConfigError
-from ..engine.optimizers import parameters_of
+from ..base.modules import parameters_of
 from .engine import ALIKE, DistributedEngine, graph_of, muted
 from .group import Group
 
@@ -33,7 +34,7 @@ class _Passage(nn.Module):
         self.dense = nn.ModuleList(nn.Module() for _ in parameters)
         for holder, parameter in zip(self.dense, parameters):
             # Not register_parameter, which refuses the plain tensors that an optimizer may hold.
-            holder._parameters["weight"] = None if parameter in theirs else cast(nn.Parameter, parameter)
+            table_of(holder, "parameters")["weight"] = None if parameter in theirs else parameter
         self.ends = nn.ParameterDict(
             {name: torch.zeros(1, device=parameters[0].device) for name in ("spare", "anchor")}
         )
@@ -47,7 +48,7 @@ def _wrapped(passage: _Passage) -> DistributedDataParallel:
         return DistributedDataParallel(passage, find_unused_parameters=True, init_sync=False)
     with ExitStack() as stack:  # torch 2.6 sends rank 0's weights, which are the same, and a forward pass has used them
         for parameter in passage.parameters():
-            stack.enter_context(torch.autograd._unsafe_preserve_version_counter(parameter))
+            stack.enter_context(version_kept(parameter))
         return DistributedDataParallel(passage, find_unused_parameters=True)
 
 
@@ -104,7 +105,7 @@ class DDPEngine(DistributedEngine):
 
     def _drop(self, optimizer: Optimizer) -> None:
         if (reducer := self._reducers.pop(optimizer, (None, None))[1]) is not None:
-            reducer._remove_autograd_hooks()
+            remove_hooks(reducer)
 
     def reset(self) -> None:
         for optimizer in list(self._reducers):

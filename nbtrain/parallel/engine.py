@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..base.compat import go_backward
+from ..base.compat import is_persistent, run_backward, table_of
 from ..base.errors import ConfigError, listed
 from ..base.shards import is_sharded
 from ..base.world import T, World
@@ -40,7 +40,7 @@ class Engine:
 
     def backward(self, loss: Any, optimizer: Optimizer, is_last: bool, counts: bool) -> None:
         "Add the gradients of `loss` if it `counts`. After a step's last batch, they are the mean over the ranks."
-        go_backward(loss)
+        run_backward(loss)
 
     def finish(self, loss: Any, optimizer: Optimizer) -> None:
         "In place of `backward` for a step's last batch: take the mean of what gradients there are."
@@ -135,12 +135,8 @@ class DistributedEngine(Engine):
 
     def align(self, optimizers: Iterable[Optimizer]) -> None:
         parts = dict.fromkeys(part for module in self.modules for part in module.modules())
-        self._slots = [
-            (part._buffers, name)
-            for part in parts
-            for name, _ in part._buffers.items()
-            if name not in part._non_persistent_buffers_set
-        ]
+        tables = [(part, table_of(part, "buffers")) for part in parts]
+        self._slots = [(own, name) for part, own in tables for name, _ in own.items() if is_persistent(part, name)]
         held = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
         self.send([*(each for module in self.modules for each in module.parameters()), *held])
         self.share_buffers()

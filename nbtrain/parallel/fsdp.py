@@ -18,10 +18,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Optimizer
 
+from ..base.compat import can_drop_held_gradients, drop_held_gradients, may_be_view
 from ..base.errors import ConfigError, headline
+from ..base.modules import parameters_of
 from ..base.shards import is_sharded, like
 from ..base.world import T
-from ..engine.optimizers import parameters_of
 from .engine import DistributedEngine, muted
 from .group import Group
 
@@ -78,7 +79,7 @@ class _Root(nn.Module):
 
 def _no_view(module: nn.Module, inputs: Any, output: Any) -> Any:
     # FSDP hangs its backward pass on a block's output, and an operation in place on a view would shake it off.
-    return output.clone() if isinstance(output, torch.Tensor) and output.requires_grad and output._is_view() else None
+    return output.clone() if isinstance(output, torch.Tensor) and output.requires_grad and may_be_view(output) else None
 
 
 def _move_over(optimizer: Optimizer, sharded: dict[torch.Tensor, torch.Tensor]) -> None:
@@ -170,7 +171,7 @@ class FSDPEngine(DistributedEngine):
                 "Under FSDP all ranks go backward together, so even a batch that weighs zero needs the model's loss."
             )
         with self.world.reducing(), _explained():
-            self._root.set_requires_gradient_sync(is_last)
+            self._root.set_requires_gradient_sync(is_last or not can_drop_held_gradients(self._root))
             (loss if counts else muted(loss)).backward()
             self._root.set_requires_gradient_sync(True)  # for a callback that goes backward itself
             self._is_pending = not is_last
@@ -192,10 +193,6 @@ class FSDPEngine(DistributedEngine):
 
     def reset(self) -> None:
         "A step that was given up between its batches has left gradients that FSDP keeps out of sight."
-        for module in self._root.modules() if self._is_pending else ():
-            group = module._get_fsdp_state()._fsdp_param_group if isinstance(module, FSDPModule) else None
-            for parameter in group.fsdp_params if group else ():
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
+        if self._is_pending:
+            drop_held_gradients(self._root)
         self._is_pending = False

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from ..base.compat import store_of
 from ..base.errors import ConfigError, RankFailure, TrainingError, WorkerError
 from ..base.world import T, World, entered
 from .failures import FailureReports, is_lost_contact
@@ -47,7 +48,7 @@ class Group(World):
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         self._talk = self.new_channel()
         self._solo = dist.new_subgroups(1)[0]
-        self.reports = FailureReports(dist.distributed_c10d._get_process_group_store(self._talk), self.rank, self.size)
+        self.reports = FailureReports(store_of(self._talk), self.rank, self.size)
         self._clock, self._depth = time.perf_counter(), 0
         self._news: TrainingError | None = None  # of a failure; it is raised until the block that it was in is left
         self._news_depth = 0

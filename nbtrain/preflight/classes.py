@@ -63,7 +63,7 @@ def label_balance(max_ratio: float | None = None) -> PreflightCheck:
 def sorted_labels(data: Any, context: PreflightContext) -> CheckResult:
     "The training data is shuffled, or at least not sorted by class."
     sample, probe = context.sample(data), context.prober()
-    if sample.shuffles or sample.batches <= probe.loop.step.accumulate:
+    if sample.shuffles or sample.batches <= probe.state.plan.accumulate:
         return CheckResult.passed("The data is shuffled." if sample.shuffles else "Each step sees all of the data.")
     labels = labels_of(sample, context)
     shares = labels.unique(return_counts=True)[1] / len(labels)

@@ -91,9 +91,9 @@ def last_batch(data: Any, context: PreflightContext) -> CheckResult:
         f"The last batch of each epoch has one sample, of {sample.total:,}.",
         repair="Use drop_last=True or another batch size. BatchNorm needs two samples; squeeze() needs a dimension.",
     )
-    loop = probe.loop
+    loop, plan = probe.loop, probe.state.plan
     ends_sooner = (
-        loop.budget.unit == "steps" and loop.budget.amount * loop.step.accumulate < sample.batches - loop.feed.consumed
+        plan.budget.unit == "steps" and plan.budget.amount * plan.accumulate < sample.batches - loop.feed.consumed
     )
     return probe.verdict(finding, error, ends_sooner)
 
@@ -147,13 +147,13 @@ def _counts_ignored(metrics: Mapping[str, Any], trial: Trial) -> CheckResult | N
 def metrics(data: Any, context: PreflightContext) -> CheckResult:
     "Every metric gives a number."
     probe = context.prober()
-    if not probe.loop.metrics or not (context.valid is not None or probe.loop.tally.metrics):
+    if not probe.loop.validation.metrics or not (context.valid is not None or probe.loop.step.tally.metrics):
         raise CannotApply("The fit has no metrics.")
     _unless_explained(context)
     sample = probe.sample
     with suppress(CannotApply):
         sample = context.valid_sample()
-    tally, failure = Tally(probe.loop.metrics, probe.model, probe.state.device), None
+    tally, failure = Tally(probe.loop.validation.metrics, probe.model, probe.state.device), None
     with probe.sandbox(training=False):
         for number in range(min(sample.batches, 8)):
             if (trial := probe.attempt(sample.part(number), backward=False, sample=sample)).error:
@@ -166,8 +166,8 @@ def metrics(data: Any, context: PreflightContext) -> CheckResult:
                 tally.commit()
                 is_final = number + 1 == sample.batches
                 tally.compute()
-                finding = _counts_ignored(probe.loop.metrics, trial)
-                return finding or CheckResult.passed(f"These work: {listed(list(probe.loop.metrics))}.")
+                finding = _counts_ignored(probe.loop.validation.metrics, trial)
+                return finding or CheckResult.passed(f"These work: {listed(list(probe.loop.validation.metrics))}.")
             except TrainingError as error:
                 failure = error
                 if is_final:
@@ -192,7 +192,7 @@ def serialization(data: Any, context: PreflightContext) -> CheckResult:
     loop, lazy = probe.loop, bool(probe.stand_ins)
     try:
         encode({"scheduler": {name: each.state_dict() for name, each in loop.schedules.items()}})
-        encode({"model": probe.model.state_dict()} if lazy else probe.state.learner.weights())
+        encode({"model": probe.model.state_dict()} if lazy else probe.loop.learner.weights())
         for name in loop.hooks.stateful():
             own: Any = None
             with suppress(Exception):  # it may need on_train_begin first
@@ -208,7 +208,7 @@ def checkpoint_bytes(probe: Probe) -> int:
     "About how large a checkpoint will be."
     saved = [
         probe.model.state_dict(),
-        [getattr(x, "state_dict", lambda x=x: x)() for x in probe.state.learner.extra_state.values()],
+        [getattr(x, "state_dict", lambda x=x: x)() for x in probe.loop.learner.extra_state.values()],
     ]
     size = sum(
         {

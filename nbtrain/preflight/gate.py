@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ..base import rng
+from ..base.compat import CAN_DISPATCH
 from ..base.errors import ConfigError, release, warn
 from ..base.undo import is_summable
-from ..core.state import State
 from ..data.identity import fingerprint
+from ..engine.loop import Loop
 from .probe import SECONDS, Probe
 from .ranks import leak_between_ranks, ranks_agree
 from .registry import Preflight, refusal
@@ -67,10 +68,10 @@ class Gate:
         self._known: dict[str, CheckResult] = {}
         self._said: set[tuple[str, str]] = set()
 
-    def _run(self, state: State, remembers: bool, leak: float = 0.0) -> PreflightReport:
-        loop, context = state.loop, self.preflight.context
+    def _run(self, loop: Loop, remembers: bool, leak: float = 0.0) -> PreflightReport:
+        state, context = loop.state, self.preflight.context
         feeds = [feed.data for feed in (loop.feed, loop.valid) if feed is not None]
-        probe = Probe(state, context.params.get("seconds", SECONDS))
+        probe = Probe(loop, context.params.get("seconds", SECONDS))
         probe.leak = leak
         given = {"model": state.model, "optimizer": state.optimizer, "probe": probe, "dir": state.dir or context.dir}
         preflight = self.preflight.with_context(None, valid=loop.valid.data if loop.valid else None, **given)
@@ -85,29 +86,33 @@ class Gate:
                 release(result.error)
         return report
 
-    def _run_once(self, state: State, remembers: bool, is_on: bool = True) -> PreflightReport:
+    def _run_once(self, loop: Loop, remembers: bool, is_on: bool = True) -> PreflightReport:
         "Rank 0 runs the checks, as if it were the only process."
-        if (world := state.world).size == 1:
-            return self._run(state, remembers)
+        if (world := loop.state.world).size == 1:
+            return self._run(loop, remembers)
 
         def alone() -> PreflightReport:
             with world.alone():
-                return self._run(state, remembers, leak)
+                return self._run(loop, remembers, leak)
 
-        if (agreement := ranks_agree(state)).blocks or not is_on:
+        if (
+            (agreement := ranks_agree(loop)).blocks
+            or not is_on
+            or (loop.state.services.is_sharded and not CAN_DISPATCH)
+        ):
             return PreflightReport([agreement])
-        leak = leak_between_ranks(state)
+        leak = leak_between_ranks(loop)
         return PreflightReport([agreement, *world.first("the preflight", alone)])
 
-    def inspect(self, state: State) -> PreflightReport:
-        "For `trainer.check`: the report on the fit that `state.loop` is about to run."
-        return self._run_once(state, remembers=False)
+    def inspect(self, loop: Loop) -> PreflightReport:
+        "For `trainer.check`: the report on the fit that `loop` is about to run."
+        return self._run_once(loop, remembers=False)
 
-    def admit(self, state: State) -> PreflightReport | None:
+    def admit(self, loop: Loop) -> PreflightReport | None:
         "For `fit`: the report, or `None` if the preflight is off. Raises if a required check fails."
-        if not self.is_on and state.world_size == 1:
+        if not self.is_on and loop.state.world_size == 1:
             return None
-        if not (report := self._run_once(state, remembers=True, is_on=self.is_on)).passed:
+        if not (report := self._run_once(loop, remembers=True, is_on=self.is_on)).passed:
             raise refusal(report)
         for result in report.problems:
             if (result.name, result.message) not in self._said and result.name != "exact_resume":  # the fit says that

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ..base.compat import CONVOLUTIONS, DROPOUTS
 from ..base.errors import ConfigError, DatasetError, counted, listed
 from ..base.undo import is_dense, is_own
 from ..data.identity import spread
@@ -180,7 +181,7 @@ def symmetric_init(data: Any, context: PreflightContext) -> CheckResult:
     alike = [each for each in probe.names if each.requires_grad and _rows_alike(each)]
     if alike:
         alike = [each for each in alike if each in probe.working.reached]
-    layers = [m.weight for m in probe.model.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
+    layers = [m.weight for m in probe.model.modules() if isinstance(m, (nn.Linear, *CONVOLUTIONS))]
     filled = [each for each in alike if each.any() and any(each is weight and weight.shape[1] > 1 for weight in layers)]
     if alike and len(filled) < 2:
         flat = [p for p in probe.names if p.requires_grad and not is_lazy(p) and (_rows_alike(p) or not p.any())]
@@ -192,7 +193,7 @@ def symmetric_init(data: Any, context: PreflightContext) -> CheckResult:
 
         with probe.sandbox():
             for module in probe.model.modules():
-                module.training &= not isinstance(module, nn.modules.dropout._DropoutNd)
+                module.training &= not isinstance(module, DROPOUTS)
             for _ in range(6):
                 if alike and probe.attempt(probe.part, update=nudge).error:
                     raise CannotApply("A trial step failed.")

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -18,20 +17,20 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..base import rng
+from ..base.compat import DispatchMode, eagerly, table_of
 from ..base.errors import DatasetError, NonFiniteError, TrainingError, headline
-from ..base.modules import modes_of, set_modes, start_training
+from ..base.modules import modes_of, names_of, parameters_of, set_modes, start_training
 from ..base.shards import is_sharded
 from ..base.tree import leaves
 from ..base.undo import Undo, is_dense, seed_quietly
-from ..core.state import State
-from ..diagnosis.blame import Attempt, blame
+from ..diagnosis.blame import Blame
 from ..diagnosis.replay import copied
 from ..engine.forward import Forward
 from ..engine.forward import field as entry_of
-from ..engine.optimizers import names_of, parameters_of
+from ..engine.loop import Loop
+from ..engine.transaction import Attempt
 from ..engine.update import Updater
 from .readers import read
 from .report import CheckResult, Status
@@ -45,8 +44,7 @@ __all__ = ['SECONDS', 'Probe']
 def _stand_in(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
     stand_ins: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
-        owners: Any = (module._parameters, module._buffers)
-        for own in owners:
+        for own in (table_of(module, "parameters"), table_of(module, "buffers")):
             for name, tensor in own.items():
                 if is_lazy(tensor):
                     kind: Any = type(tensor)
@@ -70,7 +68,7 @@ SECONDS = 8.0  # of running the model, after which further probes are skipped
 _SHARDED = "The model is sharded, so one rank cannot look at it. For this check, use trainer.check in one process."
 
 
-class _HandsOff(TorchDispatchMode):
+class _HandsOff(DispatchMode):
     "Computing with a sharded tensor would wait for the other ranks, which take no part in the preflight."
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,13 +78,13 @@ class _HandsOff(TorchDispatchMode):
 
 
 class Probe:
-    "Runs batches for the checks of the fit that `state` is about to begin. Call it with a batch, or with none."
+    "Runs batches for the checks of the fit that `loop` is about to run. Call it with a batch, or with none."
 
-    def __init__(self, state: State, seconds: float = SECONDS) -> None:
-        self.state, self.loop, self.model, self.seconds = state, state.loop, state.model, seconds
-        self.updaters = [_twin(updater) for updater in state.learner.updaters.values()]
+    def __init__(self, loop: Loop, seconds: float = SECONDS) -> None:
+        self.state, self.loop, self.model, self.seconds = loop.state, loop, loop.state.model, seconds
+        self.updaters = [_twin(updater) for updater in loop.learner.updaters.values()]
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
-        self.is_sharded = state.learner.engine.mesh is not None
+        self.is_sharded = loop.learner.engine.mesh is not None
         self.leak = 0.0  # see `leak_between_ranks`
         self._samples: dict[int, Any] = {}
         hooks = self.loop.hooks
@@ -98,9 +96,9 @@ class Probe:
     @contextmanager
     def opened(self) -> Iterator[Probe]:
         "The probe works inside this block."
-        learner = self.state.learner
+        learner = self.loop.learner
         held = [each for updater in self.updaters for each in parameters_of(updater.optimizer)]
-        roots = [*learner.computers, *held, *learner.extra_state.values(), *self.loop.metrics.values()]
+        roots = [*learner.computers, *held, *learner.extra_state.values(), *self.loop.validation.metrics.values()]
         for schedule in self.loop.schedules.values():
             roots += [
                 schedule.scheduler,
@@ -111,8 +109,7 @@ class Probe:
         with ExitStack() as stack:
             if self.is_sharded:
                 stack.enter_context(_HandsOff())
-            if "torch._dynamo" in sys.modules:  # compiling for a probe would take far longer than the probe
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(eagerly())  # compiling for a probe would take far longer than the probe
             if any(map(is_lazy, (*self.model.parameters(), *self.model.buffers()))):
                 stack.enter_context(self.undo.afterwards())
                 self.stand_ins = _stand_in(self.model)
@@ -187,7 +184,7 @@ class Probe:
                     start_training(self.model)
                 else:
                     stack.enter_context(torch.no_grad())
-                    for module in self.state.learner.modules:
+                    for module in self.loop.learner.modules:
                         module.eval()
                 yield
         finally:
@@ -252,14 +249,14 @@ class Probe:
         if len(self.updaters) > 1:
             return error
         with self.sandbox():
-            attempt = Attempt(copied(part.batch), error.samples, rng.capture(self.state.learner.generators))
-            explained = blame(self.state, self.updaters[0], [attempt], self.trial.loss)
-        explained.message = explained.message.rpartition("\n")[0]  # its last line is about a step of the fit
-        return explained
+            attempt = Attempt(copied(part.batch), error.samples, rng.capture(self.loop.learner.generators))
+            return Blame(self.state, self.loop.learner, self.loop.hooks).explain(
+                self.updaters[0], [attempt], self.trial.loss
+            )[0]
 
     def verdict(self, finding: CheckResult, error: TrainingError, is_doubtful: bool = False) -> CheckResult:
         "`finding`, given that its batch raised `error`: a failure, unless the fit may yet cope."
-        policy, is_nan = self.loop.step.on_nonfinite, isinstance(error, NonFiniteError)
+        policy, is_nan = self.state.plan.on_nonfinite, isinstance(error, NonFiniteError)
         is_handled = policy == "ignore" or bool(self.loop.hooks.listeners["on_nonfinite"])
         if isinstance(error, DatasetError):
             may_cope = is_doubtful

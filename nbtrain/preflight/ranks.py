@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import Subset
 
 from ..base.errors import listed
-from ..core.state import State
 from ..data.splitting import are_alike
+from ..engine.loop import Loop
 from ..parallel import disagreements
 from ..parallel.engine import outline_of
 from .check import CheckType, preflight_check
@@ -29,13 +29,14 @@ def _flat(settings: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, An
         yield from _flat(value, f"{path}{key}.") if isinstance(value, Mapping) else [(path + key, value)]
 
 
-def ranks_agree(state: State) -> CheckResult:
+def ranks_agree(loop: Loop) -> CheckResult:
     "Whether all ranks are about to run the same fit. All of them must ask."
     # A loss may hold weights that were worked out from a rank's own data.
+    state = loop.state
     settings = {
         key: each for key, each in state.settings.items() if key not in ("environment", "seed", "batch_size", "loss")
     }
-    facts = {**outline_of(state.learner.modules), **dict(_flat(settings)), "dir": bool(state.dir)}
+    facts = {**outline_of(loop.learner.modules), **dict(_flat(settings)), "dir": bool(state.dir)}
     if found := disagreements(state.world.gather("comparing the fits", facts)):
         repair = "Build the same model, and call fit with the same arguments, on every rank."
         result = CheckResult.failed(f"The ranks differ: {listed(found, 4)}.", {"differences": found}, repair)
@@ -55,9 +56,9 @@ def _rows(data: Any, most: int | None = None) -> set[Any]:
     return {row.tobytes() for row in rows[:, :: max(1, rows.shape[1] // 64)].float().cpu().numpy()}
 
 
-def leak_between_ranks(state: State) -> float:
+def leak_between_ranks(loop: Loop) -> float:
     "The largest share of another rank's validation rows that some rank trains on. All ranks must ask."
-    train, valid = state.loop.feed, state.loop.valid
+    state, train, valid = loop.state, loop.feed, loop.valid
     if valid is None or are_alike(getattr(valid, "fingerprints", [{}])):
         return 0.0
     everyones, trained = state.world.gather("comparing the splits", _rows(valid.data, 1000)), _rows(train.data)

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from torch.optim import lr_scheduler as schedulers
 
+from ..base.compat import closed_form, inner_schedulers
 from ..base.errors import ConfigError, NonFiniteError, counted, headline, step_error
+from ..base.modules import parameters_of
 from ..base.tree import map_leaves
 from ..base.undo import Undo, is_dense, seed_quietly
 from ..data.identity import spread
-from ..engine.optimizers import parameters_of
 from ..engine.update import Updater
 from .check import CheckType, PreflightCheck, PreflightContext, preflight_check
 from .losses import against_chance
@@ -33,7 +34,7 @@ __all__ = ['twins', 'rates_ahead', 'schedule_length', 'trial_losses', 'learning_
 # %% ../../nbs/preflight/rates.ipynb #9bc54672
 def twins(probe: Probe, updater: Updater, with_state: bool = True) -> tuple[Any, Any]:
     "Copies of an updater's optimizer and of its scheduler, if it has one that goes by steps."
-    optimizer, scheduler = updater.optimizer, probe.loop.schedules[updater.phase or "main"].scheduler
+    optimizer, scheduler = updater.optimizer, probe.loop.schedules[updater.name].scheduler
     twin = object.__new__(type(optimizer))
     shared: dict[int, Any] = {id(own): each for own, each in zip(parameters_of(optimizer), probe.held_by(updater))}
     shared |= {id(optimizer): twin, id(probe.model): probe.model} | ({} if with_state else {id(optimizer.state): {}})
@@ -54,7 +55,7 @@ def rates_ahead(probe: Probe, updater: Updater, steps: int) -> tuple[np.ndarray,
     "The rates of the next `steps` steps, or of some spread over them, and the error if the scheduler gives out."
     optimizer, scheduler = twins(probe, updater, with_state=False)
     rates = [_rate(optimizer)]
-    formula = getattr(scheduler, "_get_closed_form_lr", None)
+    formula = closed_form(scheduler)
     formula = scheduler.get_lr if isinstance(scheduler, schedulers.LambdaLR | schedulers.OneCycleLR) else formula
     with Undo(*getattr(scheduler, "lr_lambdas", ()), scheduler).afterwards():
         try:
@@ -80,7 +81,7 @@ def _steps(probe: Probe, updater: Updater) -> int | None:
 # %% ../../nbs/preflight/rates.ipynb #11294cca
 def _misfit(scheduler: Any, rates: np.ndarray, steps: int, goes_on: Callable[[], bool]) -> str | None:
     peak, count = rates.max(), len(rates)
-    parts = [scheduler, *getattr(scheduler, "_schedulers", ())]
+    parts = [scheduler, *inner_schedulers(scheduler)]
     spent = count - 1 - int(np.flatnonzero(rates >= 1e-3 * peak)[-1])
     if spent > count / 2 or (rates[-1] == 0 and np.count_nonzero(rates[count - spent :] == 0) > max(2, count / 5)):
         return f"the rate is under a thousandth of its peak for the last {spent / count:.0%} of them"
@@ -118,7 +119,7 @@ def schedule_length(data: Any, context: PreflightContext) -> CheckResult:
         "or schedule=lambda optimizer, total_steps: ..."
     )
     for updater in probe.updaters:
-        scheduler, steps = probe.loop.schedules[updater.phase or "main"].scheduler, _steps(probe, updater)
+        scheduler, steps = probe.loop.schedules[updater.name].scheduler, _steps(probe, updater)
         if scheduler is None or isinstance(scheduler, schedulers.ReduceLROnPlateau):
             continue
         if not steps:
@@ -153,7 +154,7 @@ def trial_losses(
         raise CannotApply("The model is too large for trial steps. trainer.lr_find tries rates.")
     pairs = {updater: twins(probe, updater) for updater in probe.updaters}
     for updater, (optimizer, _) in () if scheduled else pairs.items():
-        for group, base in zip(optimizer.param_groups, probe.loop.schedules[updater.phase or "main"].base):
+        for group, base in zip(optimizer.param_groups, probe.loop.schedules[updater.name].base):
             group["lr"] = base["lr"]
 
     def update(updater: Updater) -> None:

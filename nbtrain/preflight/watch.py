@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..base.compat import base_of
 from ..base.undo import is_dense
 
 # %% auto #0
@@ -76,7 +77,7 @@ def leaves_under(loss: Any) -> list[torch.Tensor]:
 
 
 def _is_weight(thing: Any) -> bool:
-    return isinstance(thing, torch.Tensor) and isinstance(thing if thing._base is None else thing._base, nn.Parameter)
+    return isinstance(thing, torch.Tensor) and isinstance(base_of(thing), nn.Parameter)
 
 
 def _drops(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
