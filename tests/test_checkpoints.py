@@ -73,7 +73,7 @@ def test_a_best_that_the_disk_does_not_keep_is_in_memory_or_an_error(tmp_path):
 
 def test_it_saves_every_ten_minutes(tmp_path):
     def three_minutes_pass(state):
-        state.started -= 180
+        state.lifecycle.started -= 180
 
     callbacks = [DebugCallback("after_step", three_minutes_pass), Checkpoints(keep=Last(9))]
     make_trainer(dir=tmp_path, callbacks=callbacks).fit(batches(80), epochs=1)

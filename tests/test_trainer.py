@@ -122,7 +122,7 @@ def test_budgets():
 
 def test_a_budget_in_minutes_follows_the_clock():
     def a_minute_passes(state):
-        state.started -= 60
+        state.lifecycle.started -= 60
 
     trainer = make_trainer(callbacks=[DebugCallback("after_step", a_minute_passes)])
     run = trainer.fit(batches(), batches(seed=1), minutes=6.5, valid_every=Every(minutes=2.5))
