@@ -49,7 +49,7 @@ website:
             contents:
               - checkpoint/index.ipynb
               - checkpoint/saving.ipynb
-              - checkpoint/retention.ipynb
+              - core/retention.ipynb
               - checkpoint/files.ipynb
               - checkpoint/savers.ipynb
               - checkpoint/format.ipynb
@@ -71,6 +71,7 @@ website:
       - section: The source
         contents:
           - CONTRIBUTING.md
+          - tour.ipynb
           - section: Entry points
             contents:
               - package.ipynb

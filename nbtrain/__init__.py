@@ -9,14 +9,13 @@ __all__ = ['Batches', 'Best', 'Callback', 'CheckpointError', 'Checkpoints', 'Con
            'accuracy', 'check_inf', 'check_nan', 'check_tensor', 'compare', 'cosine', 'launch', 'load_checkpoint',
            'load_run', 'one_cycle']
 
-# %% ../nbs/package.ipynb #3ff15648
-import gc
+# %% ../nbs/package.ipynb #835acf98
+# ruff: noqa: F401
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-# These imports would set off a full collection of torch's objects, which takes longer than they do.
-_collects = gc.isenabled()
-gc.disable()
-try:
+if TYPE_CHECKING:
     from nbtrain.base.errors import (
         CheckpointError,
         ConfigError,
@@ -40,62 +39,80 @@ try:
     from nbtrain.fit.comparison import compare
     from nbtrain.fit.run import Run, load_run
     from nbtrain.fit.trainer import Trainer
+    from nbtrain.launching import launch
     from nbtrain.metrics import accuracy
     from nbtrain.preflight import Preflight
-finally:
-    if _collects:
-        gc.enable()
-
-if TYPE_CHECKING:
-    from nbtrain.script import Option, args  # noqa: F401
+    from nbtrain.script import Option, args
 
 __version__ = "0.1.0"
 _all_ = [
-    Batches,
-    Best,
-    Callback,
-    CheckpointError,
-    Checkpoints,
-    ConfigError,
-    DatasetError,
-    DebugCallback,
-    EarlyStopping,
-    EventError,
-    Every,
-    Highest,
-    Hook,
-    Last,
-    Lowest,
-    NonFiniteError,
-    Phase,
-    Preflight,
-    PreflightError,
-    Run,
-    State,
-    StepError,
-    Trainer,
-    TrainingError,
-    WorkerError,
-    accuracy,
-    check_inf,
-    check_nan,
-    check_tensor,
-    compare,
-    cosine,
+    "Batches",
+    "Best",
+    "Callback",
+    "CheckpointError",
+    "Checkpoints",
+    "ConfigError",
+    "DatasetError",
+    "DebugCallback",
+    "EarlyStopping",
+    "EventError",
+    "Every",
+    "Highest",
+    "Hook",
+    "Last",
+    "Lowest",
+    "NonFiniteError",
+    "Phase",
+    "Preflight",
+    "PreflightError",
+    "Run",
+    "State",
+    "StepError",
+    "Trainer",
+    "TrainingError",
+    "WorkerError",
+    "accuracy",
+    "check_inf",
+    "check_nan",
+    "check_tensor",
+    "compare",
+    "cosine",
     "launch",
-    load_checkpoint,
-    load_run,
-    one_cycle,
+    "load_checkpoint",
+    "load_run",
+    "one_cycle",
 ]
+
+# %% ../nbs/package.ipynb #c4878cf5
+_HOMES = {
+    "base.errors": "CheckpointError ConfigError DatasetError EventError NonFiniteError PreflightError StepError "
+    "TrainingError WorkerError",
+    "callbacks": "EarlyStopping Hook",
+    "checkpoint": "Best Checkpoints Last load_checkpoint",
+    "checks": "check_inf check_nan check_tensor",
+    "conditions": "Every Highest Lowest",
+    "core.batches": "Batches",
+    "core.callback": "Callback DebugCallback State",
+    "engine.schedules": "cosine one_cycle",
+    "engine.update": "Phase",
+    "fit.comparison": "compare",
+    "fit.run": "Run load_run",
+    "fit.trainer": "Trainer",
+    "launching": "launch",
+    "metrics": "accuracy",
+    "preflight": "Preflight",
+    "script": "Option args",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("args", "Option"):  # only scripts need these, so only they pay for the import
-        from nbtrain import script
-
-        return getattr(script, name)
-    if name == "launch":
-        from nbtrain import launching
-
-        return launching.launch
+    if name in _HOME_OF:
+        return getattr(import_module(f"nbtrain.{_HOME_OF[name]}"), name)
+    if name.isidentifier() and name[0] != "_" and find_spec(f"nbtrain.{name}"):  # as in `nbtrain.callbacks.EMA`
+        return import_module(f"nbtrain.{name}")
     raise AttributeError(f"module 'nbtrain' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOME_OF})

@@ -18,7 +18,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # read on import, and torchmetrics imports t
 SHARDS_ON_CPU = torch.__version__ >= "2.13"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "nbtrain", "nbdev.test", "matplotlib.figure", "pandas", "sklearn.datasets", "pytest"]
+    ["torch._dynamo", "nbtrain.fit.trainer", "nbdev.test", "matplotlib.figure", "pandas", "sklearn.datasets", "pytest"]
     + ["torchmetrics.classification"]  # two seconds, which dozens of ranks would each spend
     + [f"torch.distributed.{part}" for part in ("fsdp", "checkpoint")]
 )

@@ -59,7 +59,9 @@ def unpack(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     "The parts that `checkpoint` holds."
     flat = {**checkpoint, **{f"{name}/{k}": v for name in ("fit", "data") for k, v in checkpoint[name].items()}}
     return {
-        part: flat[places] if isinstance(places, str) else {k: flat[at] for k, at in places.items() if at in flat}
+        part: flat.get(places, {})
+        if isinstance(places, str)
+        else {k: flat[at] for k, at in places.items() if at in flat}
         for part, places in LAYOUT.items()
     }
 
