@@ -2,14 +2,16 @@
 
 import ast
 import json
+import re
 import statistics
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import torch
 from support import batches, make_trainer
 
-from nbtrain import DebugCallback, State
+from nbtrain import DebugCallback
 
 ROOT = Path(__file__).parents[1]
 MODULES = {
@@ -27,7 +29,7 @@ EXPORTED = [
 
 def test_few_modules_are_loose_and_the_notebooks_are_laid_out_alike():
     assert len([name for name in MODULES if "/" not in name]) <= 14
-    notebooks = {name.replace("index", "__init__") for name, _ in EXPORTED} - {"package", "main"}
+    notebooks = {re.sub("/index$", "/__init__", name) for name, _ in EXPORTED} - {"package", "main"}
     assert notebooks == {name for name, tree in MODULES.items() if tree.body} - {"__init__", "__main__"}
 
 
@@ -43,9 +45,9 @@ def test_one_class_to_a_name():
 
 
 def attributes(tree):
-    """Each name that is read from an object, as an attribute or by `getattr`, `hasattr` or `vars`."""
+    """Each name that is read from another object, as an attribute or by `getattr`, `hasattr` or `vars`."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
             yield node.attr
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr", "setattr"):
             yield str(getattr(node.args[1], "value", ""))
@@ -62,7 +64,7 @@ def imported(tree):
 
 
 def defined(tree):
-    """The attributes that nbtrain's own classes have."""
+    """The attributes that the module's own classes have."""
     for kind in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
         for node in kind.body:
             targets = getattr(node, "targets", [getattr(node, "target", node)])
@@ -76,14 +78,13 @@ def defined(tree):
                 yield node.attr
 
 
-OURS = {name for tree in MODULES.values() for name in defined(tree)}
-NOT_TORCHS = {"_exit", "_getframe", "_current_frames", "_fields", "_inheriting", "_negative_number_matcher"}
-NOT_TORCHS |= {"_repr_mimebundle_"}
+NOT_TORCHS = {"_exit", "_getframe", "_current_frames", "_fields", "_inheriting", "_negative_number_matcher", "_order"}
+NOT_TORCHS |= {"_repr_mimebundle_", "_repr_html_", "_saved"}
 
 
 def private_names(tree):
-    used = {name for name in (*attributes(tree), *imported(tree)) if name[:1] == "_" and name[:2] != "__"}
-    return used - OURS - NOT_TORCHS | {"ctypes"} & set(imported(tree))
+    used = {name for name in (*attributes(tree), *imported(tree)) if re.match("_[^_]|ctypes$", name)}
+    return used - NOT_TORCHS - (set(defined(tree)) - set(vars(torch.nn.Module())))
 
 
 def test_only_one_module_uses_private_parts_of_torch():
@@ -116,9 +117,8 @@ def test_only_one_module_touches_a_runs_files():
 
 def test_the_state_has_no_way_into_the_engine():
     def holders(state):
-        for name in State.__slots__:
-            held = getattr(state, name)
-            yield from (getattr(held, each, None) for each in dir(held) if each[0] != "_")
+        for held in (state, state.plan, state.lifecycle, state.services):
+            yield from (getattr(held, name) for name in dir(held) if name[0] != "_" and name != "services")
 
     found = []
     look = DebugCallback("after_backward", lambda state: found.extend(type(each).__module__ for each in holders(state)))

@@ -11,7 +11,7 @@ from typing import Any
 from ..base.copies import clone
 from ..base.modules import modes_of, set_modes, start_training
 from ..data.feed import Feed
-from .parts import DataIdentity, Part, Record
+from .parts import DataIdentity, Record, Stateful
 from .step import Step
 from .validation import Validation
 
@@ -31,7 +31,7 @@ class Loop:
         self.step, self.validation, self.data, self.feed, self.valid = step, validation, data, data.train, data.valid
         self.state, self.progress, self.hooks, self.schedules = step.state, step.progress, step.hooks, step.schedules
         self.learner = step.transaction.learner
-        self.parts: dict[str, Part] = {  # in the order of loading
+        self.parts: dict[str, Stateful] = {  # in the order of loading
             "learner": self.learner,
             "schedules": self.schedules,
             "metrics": step.tally,

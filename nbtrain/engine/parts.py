@@ -18,10 +18,10 @@ from ..data.identity import fingerprint
 from .learner import Learner
 
 # %% auto #0
-__all__ = ['Part', 'Record', 'Bookmark', 'DataIdentity']
+__all__ = ['Stateful', 'Record', 'Bookmark', 'DataIdentity']
 
 # %% ../../nbs/engine/parts.ipynb #11a4477e
-class Part(Protocol):
+class Stateful(Protocol):
     "Something that a checkpoint holds. The tensors of its state may be the live ones."
 
     def state_dict(self) -> dict[str, Any]: ...
