@@ -43,7 +43,7 @@ ATTRIBUTES = {
 INTERNAL = {
     "State": "plan lifecycle services world adopt drop_batch",
     "Batches": "indices take",
-    "Checkpoints": "prepare store source",
+    "Checkpoints": "prepare store source policies has_final",
     "Last": "wants",
     "Best": "wants directed",
     "History": "add put state_dict load_state_dict",

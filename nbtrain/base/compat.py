@@ -312,8 +312,8 @@ def can_drop_held_gradients(sharded: nn.Module) -> bool:
 def drop_held_gradients(sharded: nn.Module) -> None:
     "Drop the gradients that FSDP has not yet reduced."
     for module in filter(can_drop_held_gradients, sharded.modules()):
-        group = _private(module, "_get_fsdp_state")()._fsdp_param_group
-        for parameter in group.fsdp_params if group else ():
-            parameter.unsharded_accumulated_grad = None
-            if hasattr(parameter, "_unsharded_param"):
-                parameter._unsharded_param.grad = None
+        if group := _private(module, "_get_fsdp_state")()._fsdp_param_group:
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter._unsharded_param.grad = None

@@ -71,74 +71,13 @@ def _differs(checkpoint: Checkpoint, learner: Learner) -> bool:
     pairs = ((local(value), local(like(value, saved[name]))) for name, value in tensors.items())
     return not all(torch.equal(now.cpu().to_dense(), then.cpu().to_dense()) for now, then in pairs)
 
-# %% ../../nbs/checkpoint/saving.ipynb #8105353b
-class Checkpoints(Callback):
-    "Saves the fit into the trainer's `dir`."
-
-    leaves_alone = EVERYTHING
-    order = Order.SAVING
+# %% ../../nbs/checkpoint/saving.ipynb #d69d936b
+class _Saving(Callback):
     store: Store  # set by the trainer
     source: Loop  # likewise, while it runs
-
-    def __init__(
-        self,
-        when: Condition | None = None,  # by default, at each validation and every ten minutes
-        keep: Sequence[Last | Best] | Last | Best | None = None,  # a file stays while any of these wants it
-    ) -> None:
-        if when is not None and not isinstance(when, Condition):
-            raise ConfigError(f"when= takes a condition, such as Every(steps=500), not {when!r}.")
-        self.keep = keep if keep is None else list(keep) if isinstance(keep, Sequence) else [keep]
-        if not all(hasattr(policy, "wants") for policy in self.keep or ()):
-            raise ConfigError(f'keep= takes policies, such as [Last(2), Best("valid/loss")], not {keep!r}.')
-        self.at_points, self.when = when is None, Every(minutes=10) if when is None else when
-        self.policies: list[Any] = []
-        self.has_final = False  # whether the state that the fit ended in is saved
-
-    def prepare(self, monitor: Best | None, directions: Mapping[str, bool]) -> None:
-        "Settle the policies for one fit."
-        policies = [Last(2), *([monitor] if monitor else [])] if self.keep is None else self.keep
-        self.policies = [each.directed(directions) if isinstance(each, Best) else each for each in policies]
-        self.has_final = False
-        self._judged: Any = None  # the step and scores that were last considered
-
-    def watches(self) -> Iterator[str]:
-        yield from self.when.watches()
-        yield from (policy.key for policy in self.policies if isinstance(policy, Best))
-
-    def on_train_begin(self, state: State) -> None:
-        self.when.start(state)
-        if isinstance(self.store, DiskCheckpoints):  # now, rather than at the first save
-            encode(self._contents())
-            metrics = {name: each for name, each in self.source.step.tally.metrics.items() if is_object(each)}
-            encode({name: metric_state(each) for name, each in metrics.items()}, "metrics")
-
-    def on_batch_end(self, state: State) -> None:
-        self._consider(state, "on_batch_end")
-
-    def on_valid_end(self, state: State) -> None:
-        self._consider(state, "on_valid_end")
-
-    def on_epoch_end(self, state: State) -> None:
-        self._consider(state, "on_epoch_end")
-
-    def _consider(self, state: State, hook: str) -> None:
-        if not state.settled:
-            return
-        self.store.poll()
-        is_asked = self.when.due(state, hook) and self.when(state)
-        if not isinstance(self.when, Every):  # which all ranks read alike
-            is_asked = state.world.any("the condition for saving", is_asked)
-        is_point = hook != "on_batch_end" and state.lifecycle.validated_at == state.step
-        if not (is_asked or is_point):
-            return
-        entry = _entry(state, _scores(state, self.policies))
-        judged = (state.step, repr(entry.scores))
-        is_new, self._judged = judged != self._judged, judged
-        is_saved = not is_new and self.store.entries and self.store.entries[-1].step == state.step
-        is_due = not is_saved and (is_asked or self.at_points or _is_among_best(entry, self.store, self.policies))
-        is_due, entry = state.world.gather("deciding to save", (is_due, entry))[0]
-        if is_due:
-            self._save(state, entry)
+    policies: list[Any]
+    has_final = False  # whether the state that the fit ended in is saved
+    _judged: Any = None  # the step and scores that were last considered
 
     def _save(self, state: State, entry: Entry, is_final: bool = False) -> None:
         learner, audit = self.source.learner, None
@@ -194,6 +133,71 @@ class Checkpoints(Callback):
                 raise
         finally:
             self.store.close(state.world.is_broken)
+
+# %% ../../nbs/checkpoint/saving.ipynb #8105353b
+class Checkpoints(_Saving):
+    "Saves the fit into the trainer's `dir`."
+
+    leaves_alone = EVERYTHING
+    order = Order.SAVING
+
+    def __init__(
+        self,
+        when: Condition | None = None,  # by default, at each validation and every ten minutes
+        keep: Sequence[Last | Best] | Last | Best | None = None,  # a file stays while any of these wants it
+    ) -> None:
+        if when is not None and not isinstance(when, Condition):
+            raise ConfigError(f"when= takes a condition, such as Every(steps=500), not {when!r}.")
+        self.keep = keep if keep is None else list(keep) if isinstance(keep, Sequence) else [keep]
+        if not all(hasattr(policy, "wants") for policy in self.keep or ()):
+            raise ConfigError(f'keep= takes policies, such as [Last(2), Best("valid/loss")], not {keep!r}.')
+        self.at_points, self.when = when is None, Every(minutes=10) if when is None else when
+        self.policies = []
+
+    def prepare(self, monitor: Best | None, directions: Mapping[str, bool]) -> None:
+        "Settle the policies for one fit."
+        policies = [Last(2), *([monitor] if monitor else [])] if self.keep is None else self.keep
+        self.policies = [each.directed(directions) if isinstance(each, Best) else each for each in policies]
+        self.has_final, self._judged = False, None
+
+    def watches(self) -> Iterator[str]:
+        yield from self.when.watches()
+        yield from (policy.key for policy in self.policies if isinstance(policy, Best))
+
+    def on_train_begin(self, state: State) -> None:
+        self.when.start(state)
+        if isinstance(self.store, DiskCheckpoints):  # now, rather than at the first save
+            encode(self._contents())
+            metrics = {name: each for name, each in self.source.step.tally.metrics.items() if is_object(each)}
+            encode({name: metric_state(each) for name, each in metrics.items()}, "metrics")
+
+    def on_batch_end(self, state: State) -> None:
+        self._consider(state, "on_batch_end")
+
+    def on_valid_end(self, state: State) -> None:
+        self._consider(state, "on_valid_end")
+
+    def on_epoch_end(self, state: State) -> None:
+        self._consider(state, "on_epoch_end")
+
+    def _consider(self, state: State, hook: str) -> None:
+        if not state.settled:
+            return
+        self.store.poll()
+        is_asked = self.when.due(state, hook) and self.when(state)
+        if not isinstance(self.when, Every):  # which all ranks read alike
+            is_asked = state.world.any("the condition for saving", is_asked)
+        is_point = hook != "on_batch_end" and state.lifecycle.validated_at == state.step
+        if not (is_asked or is_point):
+            return
+        entry = _entry(state, _scores(state, self.policies))
+        judged = (state.step, repr(entry.scores))
+        is_new, self._judged = judged != self._judged, judged
+        is_saved = not is_new and self.store.entries and self.store.entries[-1].step == state.step
+        is_due = not is_saved and (is_asked or self.at_points or _is_among_best(entry, self.store, self.policies))
+        is_due, entry = state.world.gather("deciding to save", (is_due, entry))[0]
+        if is_due:
+            self._save(state, entry)
 
     def state_dict(self) -> dict[str, Any]:
         return self.when.state_dict()

@@ -11,21 +11,24 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from ..base import rng
 from ..base.errors import CheckpointError, ConfigError, TrainingError, WorkerError, warn
 from ..base.preserve import tentatively
 from ..checkpoint.format import SavedFit
 from ..checkpoint.plain import encode
 from ..checkpoint.run_store import newest_of, tidy
+from ..core.callback import Dispatcher
 from ..core.state import State
 from ..engine.learner import Learner
 from ..engine.loop import Loop
 from ..engine.optimizers import set_rate
+from ..engine.schedules import put_back, settings_of
 from ..engine.signals import short_interrupt
 from .assembly import Job, Setup, assemble
 from .carryover import Carryover
 from .resuming import data_changes, meet
 from .run import Run, load_run
-from .running import show_stored, take_on, train
+from .running import load_callbacks, show_stored, take_on, train
 from .settings import changes
 from ..preflight.gate import Gate
 
@@ -78,6 +81,21 @@ class Fits:
 
     def unpacked(self, checkpoint: Mapping[str, Any]) -> SavedFit:
         return SavedFit(checkpoint, self.world, self.learner.engine.mesh)
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        "Be as at `checkpoint`, but with its fit over: the base rates are back."
+        learner, saved = self.learner, self.unpacked(checkpoint)
+        head, weights = next((run for run in self.runs if run.id == saved.id), None), saved.parts["learner"]
+        learner.load_weights(weights if head else {**weights, "loss_buffers": {}}, rates=True)  # another trainer's loss
+        for name, updater in learner.updaters.items():
+            put_back(updater.optimizer, saved.parts["schedules"]["bases"].get(name, []))
+            updater.resting, updater.streak = settings_of(updater.optimizer), 0
+        self.carryover.restore(saved)
+        load_callbacks(Dispatcher(self.setup.callbacks), saved)
+        streams, self.head = saved.parts["bookmark"]["rng"], head
+        rng.restore(
+            streams if self.world.size == 1 else {**rng.capture(), "owned": streams["owned"]}, learner.generators
+        )
 
     def keep(self, run: Run, job: Job, loop: Loop) -> None:
         self.runs[:] = [*(earlier for earlier in self.runs if earlier.id != run.id), run]

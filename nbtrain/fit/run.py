@@ -110,12 +110,13 @@ def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool) -> Non
     run.last = held[-1][1].checkpoint(held[-1][0]) if held else None
     if run.monitor is None:
         return
-    for winner in run.monitor.wants([entry for entry, _ in held])[:1]:
-        run.best = next(store.checkpoint(entry) for entry, store in held if entry is winner)
+    if winners := run.monitor.wants([entry for entry, _ in held]):
+        run.best = next(store.checkpoint(entry) for entry, store in held if entry is winners[0])
     series = run.history.get(run.monitor.key)
-    for index in ranked(series, run.monitor.mode or "min")[:1] if series and not keeps_best else ():
-        if run.best is None or run.best.step != series.steps[index]:
-            run.best = _NotKept(None, series.steps[index], None)
+    if series and not keeps_best and (order := ranked(series, run.monitor.mode or "min")):
+        step = series.steps[order[0]]
+        if run.best is None or run.best.step != step:
+            run.best = _NotKept(None, step, None)
 
 # %% ../../nbs/fit/run.ipynb #c169598b
 def load_run(

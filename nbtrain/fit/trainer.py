@@ -35,7 +35,7 @@ from ..engine.evaluate import gather, measure
 from ..engine.forward import PRECISIONS, Forward
 from ..engine.learner import Learner
 from ..engine.optimizers import build_optimizer, check_rate, follow
-from ..engine.schedules import put_back, settings_of
+from ..engine.schedules import settings_of
 from ..engine.update import Phase, Updater
 from nbtrain.fit.arguments import (
     check_parts,
@@ -50,7 +50,6 @@ from .assembly import Job, Setup, finite_feed, new_state
 from .fitting import Fitter
 from .rate_finder import RateSweep, find_rate
 from .run import Run
-from .running import load_callbacks
 from .settings import describe
 from ..parallel import device_for, join, make_engine
 from ..preflight import Preflight, PreflightReport
@@ -231,25 +230,14 @@ class Trainer:
         self._restore(checkpoint_of(checkpoint))
 
     def _restore(self, checkpoint: Mapping[str, Any], has_rate: bool = False) -> None:
-        asked, saved = settings_of(self.optimizer)[0], self._fitter.unpacked(checkpoint)
-        head, weights = next((run for run in self.runs if run.id == saved.id), None), saved.parts["learner"]
-        self._learner.load_weights(weights if head else {**weights, "loss_buffers": {}}, rates=True)  # another's loss
-        for name, updater in self._learner.updaters.items():  # its fit is over, so the base rates are back
-            put_back(updater.optimizer, saved.parts["schedules"]["bases"].get(name, []))
-            updater.resting, updater.streak = settings_of(updater.optimizer), 0
-        self._fitter.carryover.restore(saved)
+        asked = settings_of(self.optimizer)[0]
+        self._fitter.restore(checkpoint)
         stored = self.optimizer.param_groups[0]
         for key in sorted(self._asked - {"lr"} if has_rate else self._asked):
             if not self.runs and describe(asked.get(key)) != describe(stored.get(key)):
                 repair = "pass lr= to fit" if key == "lr" else "set it in trainer.optimizer.param_groups after restore"
                 message = f"The checkpoint's {key}={stored.get(key)} replaces this trainer's {asked.get(key)}."
                 warn(f"{message} To use your own, {repair}.")
-        load_callbacks(Dispatcher(self._setup.callbacks), saved)
-        streams = saved.parts["bookmark"]["rng"]
-        rng.restore(
-            streams if self.world_size == 1 else {**rng.capture(), "owned": streams["owned"]}, self._learner.generators
-        )
-        self._fitter.head = head
 
     def stop(self, reason: str = "stopped by request") -> None:
         "End the running fit, if there is one, after its current step, for `reason`. Safe from any thread."
