@@ -194,12 +194,12 @@ def test_a_folder_in_use_or_out_of_sight_is_refused_on_all_ranks(tmp_path):
 @both
 def test_a_failed_save_ends_the_fit_on_all_ranks(parallel, tmp_path):
     def program():
-        from nbtrain.checkpoint import shelf
+        from nbtrain.checkpoint import disk, storage
 
         def full(path, state):
-            raise shelf.failure("write", path, OSError("No space left on device"))
+            raise storage.failure("write", path, OSError("No space left on device"))
 
-        shelf.write = full
+        disk.write = full
         sgd_trainer(parallel, dir=tmp_path).fit(rows(), epochs=3)
 
     assert all("No space left" in str(error) for error in on_ranks(program, may_fail=True))
