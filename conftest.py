@@ -1,20 +1,44 @@
 """Collects each notebook as a test, so that one pytest runs the inline tests and `tests/`."""
 
 import configparser
+import gc
 import json
+import os
 import re
 from pathlib import Path
 
+import fork_server
 import pytest
-import torch
-from forking import SHARDS_ON_CPU, Child, run_notebook
 
 SETTINGS = configparser.ConfigParser()
 SETTINGS.read(Path(__file__).with_name("settings.ini"))
 TIME_LIMIT = SETTINGS.getint("notebook_tests", "time_limit")
 FLAGS = SETTINGS.get("notebook_tests", "flags").split()
 ENVIRONMENT = {"NBTRAIN_SMALL": "1"}  # tutorials run at their small size
-AVAILABLE = {"cuda": torch.cuda.is_available, "fsdp": lambda: SHARDS_ON_CPU}
+
+
+def pytest_configure(config):
+    os.environ["HF_HUB_OFFLINE"] = "1"  # read on import, and torchmetrics imports transformers
+    if config.getoption("numprocesses", None):  # before xdist's workers start, so that they share it
+        fork_server.start()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays to the end, so no garbage collection need look at it, here or in a loader's worker."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def is_available(flag):
+    import torch  # not at the top, where xdist's controller would keep its workers waiting for it
+    from forking import SHARDS_ON_CPU
+
+    return {"cuda": torch.cuda.is_available, "fsdp": lambda: SHARDS_ON_CPU}[flag]()
 
 
 def pytest_collect_file(file_path, parent):
@@ -31,7 +55,7 @@ class Notebook(pytest.File):
         for flag in FLAGS:
             if count := sum(bool(re.search(rf"^#\s*\|\s*{flag}\b", source, re.M)) for source in sources):
                 item = Cells.from_parent(self, name=flag, flag=flag)
-                if not AVAILABLE[flag]():
+                if not is_available(flag):
                     item.add_marker(pytest.mark.skip(reason=f"{count} cell(s) of {self.path.name} need {flag}"))
                 yield item
 
@@ -42,6 +66,8 @@ class Cells(pytest.Item):
         self.flag = flag
 
     def runtest(self):
+        from forking import Child, run_notebook
+
         child = Child(run_notebook, self.path, [flag for flag in FLAGS if flag != self.flag], environment=ENVIRONMENT)
         if child.wait(TIME_LIMIT):
             pytest.fail(child.output, pytrace=False)

@@ -1,36 +1,25 @@
 """Real processes that start in milliseconds: forks of a server that has imported torch and has computed nothing."""
 
-import multiprocessing
+import atexit
 import os
 import pickle
 import socket
+import subprocess
 import sys
 import tempfile
 import traceback
+import types
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
+from fork_server import Fork
 
 from nbtrain.parallel.wire import pack
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # read on import, and torchmetrics imports transformers
-
 SHARDS_ON_CPU = torch.__version__ >= "2.13"
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "nbtrain.fit.trainer", "nbdev.test", "matplotlib.figure", "pandas", "sklearn.datasets", "pytest"]
-    + ["torchmetrics.classification"]  # two seconds, which dozens of ranks would each spend
-    + [f"torch.distributed.{part}" for part in ("fsdp", "checkpoint")]
-)
-
-
-def _enter(log, environment, function, arguments):
-    os.setpgid(0, 0)  # like a job in a shell, so that a signal can go to it and its workers
-    for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    os.environ.update(environment)
-    multiprocessing.set_start_method(None, force=True)  # loader workers start as they would for a user
-    function(*arguments)
 
 
 class Child:
@@ -39,20 +28,44 @@ class Child:
     def __init__(self, function, *arguments, environment=()):
         descriptor, self.log = tempfile.mkstemp(".log")
         os.close(descriptor)
-        self.process = CONTEXT.Process(target=_enter, args=(self.log, dict(environment), function, arguments))
-        self.process.start()
+        self.process = Fork(function, arguments, os.environ | dict(environment), self.log, self.log)
 
     def wait(self, seconds=120):
         """The exit code. What it printed is then in `output`."""
-        self.process.join(seconds)
-        is_late = self.process.is_alive()
+        is_late = self.process.poll(seconds) is None
         if is_late:
             os.killpg(self.process.pid, 9)
-            self.process.join()
+        code = self.process.wait()
         self.output = Path(self.log).read_text(errors="replace")
         os.unlink(self.log)
         assert not is_late, f"still running after {seconds} s:\n{self.output}"
-        return self.process.exitcode
+        return code
+
+
+def _interpret(code, *arguments):
+    """What `python -u -c code *arguments` does."""
+    torch.seed(), np.random.seed()  # fresh processes do not draw alike
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", torch.get_num_threads())))
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True)
+    sys.argv, sys.modules["__main__"] = ["-c", *arguments], types.ModuleType("__main__")
+    atexit._clear()  # the server's
+    try:
+        exec(code, vars(sys.modules["__main__"]))
+    finally:
+        atexit._run_exitfuncs()
+
+
+class _ForkingPopen(subprocess.Popen):
+    def __new__(cls, args, *others, **options):
+        if isinstance(args, list) and args[:3] == [sys.executable, "-u", "-c"] and "RANK" in (options.get("env") or ()):
+            return Fork(_interpret, args[3:], options["env"], options["stdout"].name, options["stderr"].name)
+        return super().__new__(cls)
+
+
+def forked_launches():
+    """Within it, the ranks of `launch` are forks of the server. They too have only what they are sent."""
+    return mock.patch("subprocess.Popen", _ForkingPopen)
 
 
 def _be_a_rank(folder, job):
@@ -90,5 +103,6 @@ def on_ranks(function, *arguments, size=2, may_fail=False, timeout=60):
 def run_notebook(path, skipped_flags):
     from nbdev.test import test_nb
 
-    passed, _ = test_nb(path, skip_flags=skipped_flags)
+    with nullcontext() if path.parent.name == "launching" else forked_launches():  # there, starting is the subject
+        passed, _ = test_nb(path, skip_flags=skipped_flags)
     sys.exit(not passed)

@@ -1,4 +1,4 @@
-"""`launch` and `torchrun`, with processes that start from nothing."""
+"""`launch` and `torchrun`. From a kernel and under torchrun, the processes start from nothing."""
 
 import json
 import os
@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from crowd import net, rank, rows, sgd_trainer, shards
-from forking import free_port
+from forking import forked_launches, free_port
 from support import assert_same, numbers
 
 from nbtrain import ConfigError, DebugCallback, EventError, WorkerError, launch, load_checkpoint, load_run
@@ -62,7 +63,8 @@ def meets(fate, folder):
     ],
 )
 def test_a_rank_that_fails_becomes_a_worker_error(fate, words, place, tmp_path, capsys):
-    with pytest.raises(WorkerError) as caught:
+    # Only fresh ranks show that `launch` passes on sys.path, where they find this module.
+    with nullcontext() if fate == "raises" else forked_launches(), pytest.raises(WorkerError) as caught:
         launch(meets, fate, tmp_path, nprocs=2)
     error, shown = caught.value, capsys.readouterr().out
     assert [failure.rank for failure in error.failures] == [1] and [each.rank for each in error.bystanders] == [0]
@@ -74,7 +76,7 @@ def test_a_rank_that_fails_becomes_a_worker_error(fate, words, place, tmp_path, 
 
 
 def test_a_rank_that_outstays_the_others_is_named():
-    with pytest.raises(WorkerError, match="still running") as caught:
+    with forked_launches(), pytest.raises(WorkerError, match="still running") as caught:
         launch(lambda: rank() and asleep_on_the_job(), nprocs=2, timeout=5)
     assert "asleep_on_the_job" in caught.value.failures[0].traceback
 

@@ -3,6 +3,7 @@
 import errno
 import importlib
 import io
+import multiprocessing
 import os
 import signal
 import stat
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from forking import CONTEXT, Child
+from forking import Child
 from support import PauseAt, assert_same, batches, learned, loader, make_trainer
 
 from nbtrain import CheckpointError, DebugCallback, cli, load_checkpoint, load_run, script
@@ -170,7 +171,8 @@ def idle_worker(ready):
 
 def test_a_worker_of_a_fork_server_can_be_ended():
     """Its parent, to the system, is the server. That is how workers start from Python 3.14 on."""
-    worker = CONTEXT.Process(target=idle_worker, args=(ready := CONTEXT.Event(),))
+    context = multiprocessing.get_context("forkserver")
+    worker = context.Process(target=idle_worker, args=(ready := context.Event(),))
     worker.start()
     assert ready.wait(60)
     worker.terminate()
