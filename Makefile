@@ -2,14 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test docs package bench browser lint drift export edit outputs setup
+.PHONY: demo test quick docs package bench browser lint drift export edit outputs setup
 
 demo: .venv/.demo
 	@$(BIN)/nbtrain demo
 
-# One thread a process: the tests are many and small.
+# One thread a process: the tests are many and small. They are dealt one by one, so that no worker hoards the long ones.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --maxschedchunk 1
+
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# What every fit relies on, in whole files and folders, so that a test that is added to one is in.
+CORE_TESTS := resume invariants trainer guard protocol checkpoints stored_runs released signals phases errors public_face
+CORE_NOTEBOOKS := base core data engine checkpoint fit
+
+quick: .venv/.dev
+	$(PYTEST) $(CORE_TESTS:%=tests/test_%.py) $(CORE_NOTEBOOKS:%=nbs/%) $(ARGS)
 
 browser: .venv/.dev .venv/.browser
 	$(BIN)/pytest tests/test_browser.py

@@ -23,6 +23,12 @@ def pytest_configure(config):
         fork_server.start()
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, to use those on which a test waits for a time limit, a disk or a browser."""
+    return (yield) + 1
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """What is imported stays to the end, so no garbage collection need look at it, here or in a loader's worker."""
