@@ -14,7 +14,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .base.errors import ConfigError, choose
-from .display.journal import FIT_LOGGER
+from .display.text import fit_logger
 
 # %% auto #0
 __all__ = ['LEVELS', 'MODES', 'setup_logging']
@@ -66,14 +66,13 @@ def setup_logging(
     least, is_overwritten = _level("level", level), choose("mode", mode, MODES) == "overwrite"
     screen = _Screen(_level("stderr", stderr or ("debug" if file is None else "warning")))
     files = [] if file is None else [_File(Path(file).expanduser(), is_overwritten)]
-    root, fits = logging.getLogger(), logging.getLogger(FIT_LOGGER)
-    for logger, handlers in ((root, [screen, *files]), (fits, files)):
+    for logger, handlers in ((logging.root, [screen, *files]), (fit_logger, files)):
         for old in [*filter(_is_replaced, logger.handlers)]:
             logger.removeHandler(old)
             old.close()
         for handler in handlers:
             handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%d %X"))
             logger.addHandler(handler)
-    root.setLevel(least)
-    fits.propagate = False  # the display has already put these lines on the screen
+    logging.root.setLevel(least)
+    fit_logger.propagate = False  # the display has already put these lines on the screen
     logging.captureWarnings(file is not None)

@@ -16,15 +16,27 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from nbtrain import Batches, Best, Callback, DebugCallback, EarlyStopping, Phase, StepError, Trainer, accuracy, load_run
+from nbtrain import (
+    Batches,
+    Best,
+    Callback,
+    DebugCallback,
+    EarlyStopping,
+    Phase,
+    StepError,
+    Trainer,
+    accuracy,
+    display,
+    load_run,
+)
 from nbtrain.base.errors import ConfigError
 from nbtrain.conditions import Every
 from nbtrain.core.callback import hooks_of
 from nbtrain.core.history import History
-from nbtrain.core.view import Story, story_of_run
-from nbtrain.display import live, pace, page, widget
+from nbtrain.core.view import View, view_of_run
+from nbtrain.display import DisplayCallback, live, pace, page, widget
 from nbtrain.display.charts import BUCKETS, Chart, Curve, chart_of, marks_of, thin
-from nbtrain.display.live import Live, Result
+from nbtrain.display.live import Live, StaticResult
 from nbtrain.display.plots import Plot, grid
 from nbtrain.display.text import Lines
 from nbtrain.display.widget import Widget
@@ -37,9 +49,14 @@ def data():
     return Batches(*toy_data(), batch_size=16, shuffle=True), Batches(*toy_data(seed=1), batch_size=48)
 
 
+def fed(*given):
+    "The callbacks for `given`, which may hold displays."
+    return [DisplayCallback(each, given) if isinstance(each, StaticResult | Lines) else each for each in given]
+
+
 def trainer_with(*callbacks, **options):
     options = {"metrics": {"acc": accuracy}, "lr": 0.01, "seed": 0, "progress": False, **options}
-    return Trainer(toy_model(), F.cross_entropy, callbacks=callbacks, **options)
+    return Trainer(toy_model(), F.cross_entropy, callbacks=fed(*callbacks), **options)
 
 
 class Parsed(HTMLParser):
@@ -75,7 +92,7 @@ class Clock(Callback):
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (live, widget):
+    for module in (display, live, widget):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(live, "Pace", partial(pace.Pace, clock=lambda: clock.now))
     return clock
@@ -112,9 +129,9 @@ class Noisy(Callback):
         return "some text"
 
 
-@pytest.mark.parametrize("view", [Widget, Live, Result])
-def test_looking_changes_nothing(view, outputs, clock, unpainted):
-    watched, unwatched = trainer_with(panel := Noisy(), clock, view()), trainer_with(Noisy())
+@pytest.mark.parametrize("kind", [Widget, Live, StaticResult])
+def test_looking_changes_nothing(kind, outputs, clock, unpainted):
+    watched, unwatched = trainer_with(panel := Noisy(), clock, kind()), trainer_with(Noisy())
     one, streams = watched.fit(*data(), epochs=2), (torch.get_rng_state(), np.random.rand())
     other = unwatched.fit(*data(), epochs=2)
     assert same_weights(watched.model, unwatched.model) and one.history["step/loss"] == other.history["step/loss"]
@@ -122,17 +139,17 @@ def test_looking_changes_nothing(view, outputs, clock, unpainted):
     assert panel.seen == {(False, False)} and "some text" in final(outputs)
 
 
-@pytest.mark.parametrize("view", [Widget, Live])
-def test_the_share_of_time_and_the_messages_are_bounded(view, outputs, clock, unpainted, monkeypatch):
+@pytest.mark.parametrize("kind", [Widget, Live])
+def test_the_share_of_time_and_the_messages_are_bounded(kind, outputs, clock, unpainted, monkeypatch):
     class Slow(Callback):
         def panel(self, state):
             clock.now += 0.3
             return str(state.step)
 
-    sends, send = [], view._send
-    monkeypatch.setattr(view, "_send", lambda self, state: (sends.append(clock.now), send(self, state)))
+    sends, send = [], kind._send
+    monkeypatch.setattr(kind, "_send", lambda self, view: (sends.append(clock.now), send(self, view)))
     monkeypatch.setattr(Plot, "fill", lambda plot, charts: plot)
-    trainer_with(clock, Slow(), shown := view()).fit(*data(), steps=600)
+    trainer_with(clock, Slow(), shown := kind()).fit(*data(), steps=600)
     assert not shown.has_failed and 0.02 < 1 - 600 * clock.seconds / clock.now < 0.05
     assert max(np.bincount(np.array(sends, dtype=int))) <= 10 and len(sends) >= 100
     assert len({place for _, place, _ in outputs}) == 1 and [again for *_, again in outputs].count(False) == 1
@@ -144,13 +161,13 @@ def test_quick_steps_send_no_more(outputs, clock, unpainted):
     assert len(outputs) == 2  # the opening and the result
 
 
-@pytest.mark.parametrize("view", [Widget, Live])
+@pytest.mark.parametrize("kind", [Widget, Live])
 @pytest.mark.parametrize("valid_every", [None, Every(steps=5)])
-def test_a_long_validation_is_followed_without_a_hook_into_it(view, valid_every, outputs, unpainted, monkeypatch):
-    said, send, tags = threading.Semaphore(0), view._send, []
+def test_a_long_validation_is_followed_without_a_hook_into_it(kind, valid_every, outputs, unpainted, monkeypatch):
+    said, send, tags = threading.Semaphore(0), kind._send, []
 
-    def listen(self, state):
-        send(self, state)
+    def listen(self, view):
+        send(self, view)
         if "validating for" in self.status:
             said.release()
 
@@ -159,15 +176,15 @@ def test_a_long_validation_is_followed_without_a_hook_into_it(view, valid_every,
             pass
         assert all(said.acquire(timeout=60) for _ in range(3))
 
-    monkeypatch.setattr(view, "_send", listen)
-    monkeypatch.setattr(view, "TICK", 0.001)
+    monkeypatch.setattr(kind, "_send", listen)
+    monkeypatch.setattr(kind, "TICK", 0.001)
     after = DebugCallback("on_batch_end", lambda state: tags.append("validating" in shown.status))
     after.order = math.inf
-    watched, unwatched = trainer_with(DebugCallback("on_valid_begin", slow), shown := view(), after), trainer_with()
+    watched, unwatched = trainer_with(DebugCallback("on_valid_begin", slow), shown := kind(), after), trainer_with()
     for trainer in (watched, unwatched):
         trainer.fit(*data(), epochs=2, valid_every=valid_every)
     assert same_weights(watched.model, unwatched.model) and tags == [False] * 12 and not shown.has_failed
-    assert not {"on_valid_begin", "on_batch_begin", "after_outputs", "after_losses"} & hooks_of(shown).keys()
+    assert not {"on_valid_begin", "on_batch_begin", "after_outputs", "after_losses"} & hooks_of(*fed(shown)).keys()
     for thread in (thread for thread in threading.enumerate() if thread.name == "nbtrain-view"):
         thread.join(60)
         assert not thread.is_alive()
@@ -178,7 +195,7 @@ def test_the_tabs(outputs, clock, unpainted):
     class Drawn(Callback):
         def on_epoch_end(self, state):
             state.log("norm", 1.0)
-            self.titles, self.words = view._tabs.titles, Parsed(view._head.value + view._foot.value).text
+            self.titles, self.words = shown._tabs.titles, Parsed(shown._head.value + shown._foot.value).text
 
         def panel(self, state):
             figure = Figure((1, 1))
@@ -190,11 +207,11 @@ def test_the_tabs(outputs, clock, unpainted):
             return None
 
     clock.seconds = 0.6
-    trainer_with(clock, drawn := Drawn(), Empty(), view := Widget()).fit(*data(), epochs=3)
+    trainer_with(clock, drawn := Drawn(), Empty(), shown := Widget()).fit(*data(), epochs=3)
     assert drawn.titles == ("loss", "acc", "lr", "Drawn", "norm")
     for words in ("epoch 3 of 3", "left", "samples/s", "★ best", "interrupt the kernel"):
         assert words in drawn.words
-    assert outputs[-1][0]["text/html"].count("<img") == 2 and all(each.comm is None for each in view._made)
+    assert outputs[-1][0]["text/html"].count("<img") == 2 and all(each.comm is None for each in shown._made)
 
 
 @pytest.mark.parametrize(("shown", "words"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: 3, "not a int")])
@@ -226,7 +243,7 @@ class Raising(Callback):
 
 
 def test_a_pause_and_its_resumption(outputs, unpainted):
-    trainer = trainer_with(Raising(KeyboardInterrupt()), Result())
+    trainer = trainer_with(Raising(KeyboardInterrupt()), StaticResult())
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(*data(), epochs=3)
     assert "at step 9" in final(outputs) and "trainer.resume()" in final(outputs)
@@ -239,7 +256,7 @@ def test_a_pause_and_its_resumption(outputs, unpainted):
 
 def test_a_failure_before_the_first_step(outputs):
     trainer = Trainer(
-        toy_model(), lambda outputs, targets: {}[ODD], callbacks=[Widget()], progress=False, preflight=False
+        toy_model(), lambda outputs, targets: {}[ODD], callbacks=fed(Widget()), progress=False, preflight=False
     )
     with pytest.raises(StepError):
         trainer.fit(*data(), epochs=1)
@@ -254,22 +271,22 @@ def test_restored_weights_and_a_monitor_that_is_maximised(outputs, unpainted):
             state.log("score", next(scores))
 
     stop = EarlyStopping("score", patience=2, mode="max", restore_best=True)
-    trainer_with(Scoring(), stop, Result(), monitor=Best("score", mode="max")).fit(*data(), epochs=9)
+    trainer_with(Scoring(), stop, StaticResult(), monitor=Best("score", mode="max")).fit(*data(), epochs=9)
     assert "early stopping" in final(outputs) and "now holds the best weights by score, of epoch 2" in final(outputs)
     assert '<tr class="best"><td>2</td>' in outputs[-1][0]["text/html"]
 
 
-@pytest.mark.parametrize("view", [Widget, Live, Result, Lines])
-def test_the_preflight_is_shown_and_finds_the_same(view, tmp_path, outputs, unpainted, capsys):
-    run = trainer_with(view(), dir=tmp_path).fit(*data(), epochs=1)
+@pytest.mark.parametrize("kind", [Widget, Live, StaticResult, Lines])
+def test_the_preflight_is_shown_and_finds_the_same(kind, tmp_path, outputs, unpainted, capsys):
+    run = trainer_with(kind(), dir=tmp_path).fit(*data(), epochs=1)
     assert run.preflight.line() == trainer_with(dir=tmp_path / "unseen").fit(*data(), epochs=1).preflight.line()
     assert run.preflight.line() in load_run(tmp_path)._repr_html_()
-    assert run.preflight.line() in (capsys.readouterr().out if view is Lines else final(outputs))
+    assert run.preflight.line() in (capsys.readouterr().out if kind is Lines else final(outputs))
 
 
 def test_averaged_weights_are_named():
-    story = Story("one", history_of([1.0, 0.5]), [{"kind": "average", "step": 2, "message": "the mean of the weights"}])
-    assert page.weights(story) == "The model now holds the mean of the weights as of step 2, the last."
+    view = View("one", history_of([1.0, 0.5]), [{"kind": "average", "step": 2, "message": "the mean of the weights"}])
+    assert page.weights(view) == "The model now holds the mean of the weights as of step 2, the last."
 
 
 def test_a_fit_that_had_ended_is_shown_again(tmp_path, outputs, unpainted, monkeypatch):
@@ -311,7 +328,7 @@ def test_phases_have_a_chart_each(outputs):
     step = lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])  # noqa: E731
     phases = {name: Phase(step, torch.optim.SGD(model[n].parameters(), 0.1)) for name, n in {"d": 0, "g": 4}.items()}
     model[1].requires_grad_(False)
-    run = Trainer(model, phases=phases, callbacks=[Result()], progress=False).fit(data()[0], epochs=2)
+    run = Trainer(model, phases=phases, callbacks=fed(StaticResult()), progress=False).fit(data()[0], epochs=2)
     plot = run.plot()
     assert [axes.get_title("left") for axes in plot.axes] == ["d/loss", "g/loss", "learning rate"]
     assert {"d", "g"} <= {text.get_text() for text in plot.legends[0].get_texts()} and "train/g/loss" in final(outputs)
@@ -332,7 +349,7 @@ def test_thinning_hides_no_spike(length):
         values[[place - 1, (place + 1) % length]] = math.nan, math.inf
         values[place] = 500
         history = history_of(values)
-        chart = chart_of(Story("long", history), "loss", ["step/loss"])
+        chart = chart_of(View("long", history), "loss", ["step/loss"])
         assert np.nanmax(chart.curves[0].y) == 500 and sum(len(curve.x) for curve in chart.curves) <= 3 * BUCKETS
         assert np.nanmin(thin(history["step/loss"])[1]) == values[np.isfinite(values)].min()
         history.add("step/loss", length + 1, 1.0)  # no view of it is left, which would keep it from growing
@@ -342,7 +359,7 @@ def test_thinning_hides_no_spike(length):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("values", [[math.nan] * 3, [0.0] * 3, [-5, 1e308, -1e308], [1e-320, 1.0], [2.0, 2 + 1e-15]])
 def test_any_numbers_can_be_drawn(values):
-    assert grid([chart_of(Story("odd", history_of(values)), "loss", ["step/loss"])]).picture()[0].startswith(b"\x89PNG")
+    assert grid([chart_of(View("odd", history_of(values)), "loss", ["step/loss"])]).picture()[0].startswith(b"\x89PNG")
 
 
 def test_marks_and_the_whole_line(tmp_path):
@@ -357,8 +374,8 @@ def test_marks_and_the_whole_line(tmp_path):
     first = trainer.fit(*data(), epochs=2)
     trainer.fit(epochs=1, lr=1.0)  # a side branch, which the line does not pass through
     last = trainer.fit(epochs=1, lr=1e-4, start=first.last)
-    for story in (story_of_run(last), story_of_run(load_run(tmp_path))):
-        assert marks_of([*story.earlier, story]) == {"rate change": [9, 13], "skip": [3]}
+    for view in (view_of_run(last), view_of_run(load_run(tmp_path))):
+        assert marks_of([*view.earlier, view]) == {"rate change": [9, 13], "skip": [3]}
     assert last.plot("loss").axes[0].get_xlim()[0] < 1 < 13 < last.plot("loss", last=4).axes[0].get_xlim()[0]
 
 
@@ -367,7 +384,7 @@ def test_a_long_table_keeps_the_best():
     for epoch in range(1, 1001):
         for key, value in {"epoch": epoch, "step": epoch, "valid/loss": abs(epoch - 17)}.items():
             history.add(key, epoch, value)
-    html = page.validations(Story("long", history, monitor=Best(mode="min")), 5)
+    html = page.validations(View("long", history, monitor=Best(mode="min")), 5)
     assert re.findall(r"<tr[^>]*><td>(.*?)<", html) == ["17", "⋮", "996", "997", "998", "999", "1,000"]
 
 
@@ -380,7 +397,7 @@ def test_plot_refuses_what_cannot_work(tmp_path):
 
 @pytest.mark.parametrize("scale", ["log", "symlog", "logit"])
 def test_a_scale_that_the_user_sets_has_readable_ticks(scale):
-    plot = grid([chart_of(Story("one", history_of([0.9, 0.5, 0.1])), "loss", ["step/loss"])])
+    plot = grid([chart_of(View("one", history_of([0.9, 0.5, 0.1])), "loss", ["step/loss"])])
     axes = plot.axes[0]
     axes.set_yscale(scale)
     axes.set_ylim(0.001, 0.99)

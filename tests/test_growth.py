@@ -10,7 +10,7 @@ from support import wait_for_saves
 
 from nbtrain import Batches, DebugCallback, Trainer, accuracy
 from nbtrain.base.tree import leaves
-from nbtrain.display import live
+from nbtrain.display import DisplayCallback, live
 from nbtrain.display.widget import Widget
 from nbtrain.testing import toy_data
 
@@ -27,7 +27,7 @@ def test_only_the_history_grows(has_folder, tmp_path, monkeypatch):
             gc.collect()
             blocks.append(sys.getallocatedblocks())
 
-    callbacks = [DebugCallback("on_epoch_end", count), Widget()]
+    callbacks = [DebugCallback("on_epoch_end", count), DisplayCallback(Widget())]
     options = {"metrics": {"acc": accuracy}, "dir": tmp_path if has_folder else None, "progress": False}
     trainer = Trainer(torch.nn.Linear(4, 3), F.cross_entropy, callbacks=callbacks, preflight=False, **options)
     run = trainer.fit(Batches(*toy_data(), batch_size=2, shuffle=True), [toy_data(seed=1)], epochs=25)

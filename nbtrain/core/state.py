@@ -49,8 +49,6 @@ class Services(Protocol):
     def share_buffers(self) -> None:
         "Give all ranks the buffers of rank 0."
 
-    def callbacks(self) -> Mapping[str, Any]: ...
-
 # %% ../../nbs/core/state.ipynb #c3096729
 class _From:
     def __init__(self, owner: str) -> None:

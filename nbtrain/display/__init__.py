@@ -6,24 +6,88 @@
 from __future__ import annotations
 
 import sys
+import time
+from collections.abc import Iterable
+from typing import Any
 
-from ..base.errors import choose
-from ..core.callback import Callback
+from ..base import rng
+from ..base.errors import choose, headline, is_poisoned
+from ..core.callback import EVERYTHING, Callback, Dispatcher, Order
+from ..core.state import State
+from ..core.view import Display, View, earlier_views, view_of_state
 from .kernel import has_kernel, shell
-from .live import Live, Result
+from .live import Live, StaticResult
+from .pictures import panel_html
 from .text import Bar, Lines
 from .widget import Widget
 
 # %% auto #0
-__all__ = ['make_display']
+__all__ = ['make_display', 'DisplayCallback']
 
 # %% ../../nbs/display/index.ipynb #636e96b7
-def make_display(progress: str | bool) -> Callback | None:
-    "The callback that shows one fit."
+def make_display(progress: str | bool) -> Display | None:
+    "The display for one fit."
     if progress is False or progress is None:
         return None
     kind = "auto" if progress is True else choose("progress", progress, ["auto", "widget", "html", "bar", "text"])
     if kind not in ("bar", "text") and shell() is not None:
-        return Result() if not has_kernel() else Live() if kind == "html" else Widget()
+        return StaticResult() if not has_kernel() else Live() if kind == "html" else Widget()
     is_terminal = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
     return Bar() if kind == "bar" or (kind != "text" and is_terminal) else Lines()
+
+# %% ../../nbs/display/index.ipynb #c2df8a72
+class _StateSource:
+    "The `ViewSource` of a fit in this process."
+
+    def __init__(self, state: State, callbacks: Iterable[Any]) -> None:
+        self.state, self.had_ended = state, state.status != "running"
+        self.earlier = earlier_views(state.parents[-1], state.first_step) if state.parents else []
+        self.panels: dict[str, Any] = {}  # the callbacks, by title
+        with_panels = Dispatcher(each for each in callbacks if callable(getattr(each, "panel", None)))
+        for name, callback in with_panels.callbacks.items():
+            title = str(getattr(callback, "panel_title", None) or name)
+            self.panels[f"{title} ({name})" if title in self.panels else title] = callback
+
+    def view(self) -> View:
+        return view_of_state(self.state, self.earlier, [] if is_poisoned(self.state.error) else [*self.panels])
+
+    def panel(self, title: str) -> str:
+        state, callback = self.state, self.panels[title]
+        try:
+            with state.world.alone(), state.services.looking(*rng.owned(callback), buffers=True):
+                shown = callback.panel(state)
+            return panel_html(shown, title)
+        except Exception as error:
+            if self.had_ended:  # then it never began for its callbacks, so they may have nothing to draw from
+                return ""
+            return panel_html(f"This panel failed, and the fit is not affected.\n{headline(error)}", title)
+
+# %% ../../nbs/display/index.ipynb #5bb25d59
+class DisplayCallback(Callback):
+    "Feeds `display` with views of a fit, and with the panels of `callbacks`."
+
+    leaves_alone = EVERYTHING
+    order = Order.SHOWING
+
+    def __init__(self, display: Display, callbacks: Iterable[Any] = ()) -> None:
+        self.display, self.callbacks, self.callback_name = display, list(callbacks), type(display).__name__
+        self.leaves_alone = getattr(display, "leaves_alone", EVERYTHING)
+
+    def on_train_begin(self, state: State) -> None:
+        self._source, self._events = _StateSource(state, self.callbacks), len(state.events)
+        self.display.begin(self._source.view(), self._source)
+
+    def on_batch_end(self, state: State) -> None:
+        if time.monotonic() >= self.display.due or len(state.events) > self._events:
+            self.on_epoch_end(state)
+
+    def on_epoch_end(self, state: State) -> None:
+        self._events = len(state.events)
+        self.display.update(self._source.view(), self._source)
+
+    on_valid_end = on_epoch_end
+
+    def on_train_end(self, state: State) -> None:
+        # Let go of the state, which leads back here. A fit that failed early has not begun.
+        source = vars(self).pop("_source", None) or _StateSource(state, self.callbacks)
+        self.display.end(source.view(), source)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..base.errors import ConfigError, suggest
 from ..core.history import Series
-from ..core.view import Story
+from ..core.view import View
 
 # %% auto #0
 __all__ = ['BUCKETS', 'BLUR', 'between', 'thin', 'smooth', 'topics', 'rate_jumps', 'marks_of', 'Curve', 'Chart', 'curves_of',
@@ -69,9 +69,9 @@ def _topic(key: str) -> tuple[int, str] | None:
     return (2, "lr") if source == "step" and kind == "lr" else (int(kind != "loss"), name)
 
 
-def topics(stories: Iterable[Story], asked: Sequence[str] = ()) -> dict[str, list[str]]:
+def topics(views: Iterable[View], asked: Sequence[str] = ()) -> dict[str, list[str]]:
     "The keys on each chart, by its title: all charts, or those `asked` for by title or by key."
-    keys = dict.fromkeys(key for story in stories for key in story.history)
+    keys = dict.fromkeys(key for view in views for key in view.history)
     found: dict[str, list[str]] = {}
     for (_, title), key in sorted(
         ((topic, key) for key in keys if (topic := _topic(key))), key=lambda pair: pair[0][0]
@@ -92,21 +92,21 @@ def rate_jumps(rates: np.ndarray) -> np.ndarray:
     return moved[around[:, 1] > 5 * around[:, [0, 2]].max(axis=1)] + 1
 
 
-def marks_of(line: Sequence[Story], first: float = 0) -> dict[str, list[float]]:
+def marks_of(line: Sequence[View], first: float = 0) -> dict[str, list[float]]:
     "The steps from `first` on at which something happened, by its kind."
     marks: dict[str, list[float]] = {}
     latest: dict[str, float] = {}
-    for story in line:
-        for key in topics([story]).get("lr", ()):
-            series = story.history[key]
-            start, rates = between(series, first, story.until)
+    for view in line:
+        for key in topics([view]).get("lr", ()):
+            series = view.history[key]
+            start, rates = between(series, first, view.until)
             jumps = rate_jumps(rates).tolist()
             if len(rates):
                 jumps += [0] * (not math.isclose(rates[0], latest.get(key, rates[0]), rel_tol=0.01))
                 latest[key] = rates[-1]
             marks.setdefault("rate change", []).extend(series.steps[start + jump] for jump in jumps)
-        for event in story.events:
-            if first <= event["step"] <= story.until:
+        for event in view.events:
+            if first <= event["step"] <= view.until:
                 marks.setdefault(event["kind"], []).append(event["step"])
     return {kind: steps for kind, steps in marks.items() if steps}
 
@@ -141,13 +141,13 @@ class Chart:
     ceiling: float = math.inf  # values above it run off the chart
 
 
-def curves_of(story: Story, key: str, color: int, label: str, first: float = 0, blur: float = 0) -> Iterator[Curve]:
+def curves_of(view: View, key: str, color: int, label: str, first: float = 0, blur: float = 0) -> Iterator[Curve]:
     "`key` from step `first` on: as it is or, if noisy or long, its extremes and its average over `blur` steps."
-    series = story.history.get(key)
+    series = view.history.get(key)
     if not series:
         return
     before = series.steps[max(0, bisect_left(series.steps, first) - 1)]  # so that the line enters from the edge
-    x, low, mean, high = thin(series, before, story.until)
+    x, low, mean, high = thin(series, before, view.until)
     is_rate, is_thinned = _topic(key) == (2, "lr"), not np.array_equal(low, high, equal_nan=True)
     is_noisy = key.startswith("step/") and not is_rate
     if is_thinned:
@@ -161,16 +161,16 @@ def curves_of(story: Story, key: str, color: int, label: str, first: float = 0, 
         yield Curve(x, smooth(mean, reach) if is_noisy else mean, color, style, label)
 
 
-def star_of(story: Story, key: str, color: int) -> list[tuple[float, float, int]]:
+def star_of(view: View, key: str, color: int) -> list[tuple[float, float, int]]:
     "The value of `key` at the best validation."
-    step = story.best_step() if key in story.history else None
-    values = () if step is None else between(story.history[key], step, step)[1]
+    step = view.best_step() if key in view.history else None
+    values = () if step is None else between(view.history[key], step, step)[1]
     return [(step, value, color) for value in values[-1:] if step is not None]
 
 
-def chart_of(story: Story, title: str, keys: Sequence[str], first: float = 0) -> Chart:
-    "The chart of `keys` for the whole line of `story`, from step `first` on."
-    line = [*story.earlier, story]
+def chart_of(view: View, title: str, keys: Sequence[str], first: float = 0) -> Chart:
+    "The chart of `keys` for the whole line of `view`, from step `first` on."
+    line = [*view.earlier, view]
     chart = Chart("learning rate" if title == "lr" else title, marks=marks_of(line, first))
     keys = [key for key in keys if not (key.startswith("train/") and f"step/{key[6:]}" in keys)]
     for number, key in enumerate(keys):
@@ -178,21 +178,21 @@ def chart_of(story: Story, title: str, keys: Sequence[str], first: float = 0) ->
         color, label = {"step": (0, "train"), "train": (0, "train"), "valid": (1, "valid")}.get(source, (0, ""))
         if _topic(key) == (2, "lr"):
             color, label = 2 + number, name.rpartition("/")[0]
-        blur = (story.last_step - max(first, story.origin)) * BLUR
+        blur = (view.last_step - max(first, view.origin)) * BLUR
         own = [
-            replace(curve, is_past=each is not story)
+            replace(curve, is_past=each is not view)
             for each in line
             for curve in curves_of(each, key, color, label, first, blur)
         ]
         for old, new in pairwise(curve for curve in own if curve.is_line):  # join each fit to the next
             chart.curves.append(Curve(np.r_[old.x[-1], new.x[0]], np.r_[old.y[-1], new.y[0]], color, is_past=True))
         chart.curves += own
-        chart.stars += star_of(story, key, color) if source == "valid" else []
+        chart.stars += star_of(view, key, color) if source == "valid" else []
     return chart
 
 
-def recent_step(story: Story, keys: Sequence[str]) -> int:
+def recent_step(view: View, keys: Sequence[str]) -> int:
     "Where the recent view begins: a fifth of the line, up to 500 steps, but at least three values of its busiest key."
-    last = story.last_step
-    thirds = [series.steps[-3:][0] for key in keys if (series := story.history.get(key))]
+    last = view.last_step
+    thirds = [series.steps[-3:][0] for key in keys if (series := view.history.get(key))]
     return max(0, min(last - min(500, max(20, last // 5)), max(thirds, default=last)))

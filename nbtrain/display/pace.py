@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..core.state import State
+from ..core.view import View
 from .summary import duration
 
 # %% auto #0
-__all__ = ['Pace', 'fraction_done', 'position', 'Speed']
+__all__ = ['Pace', 'position', 'Speed']
 
 # %% ../../nbs/display/pace.ipynb #e4d5458b
 class Pace:
@@ -41,23 +41,11 @@ class Pace:
         self._paid = max(self._paid, start - self.SAVED) + (now - start) / self.share
         self.due = max(self._paid, now + self.gap)
 
-# %% ../../nbs/display/pace.ipynb #c7d9448c
-def fraction_done(state: State) -> float | None:
-    "How far the fit is: by whole epochs, if its data has no length."
-    budget = state.plan.budget
-    if state.progress is not None or budget.unit != "epochs":
-        return state.progress
-    return max(0, state.epoch - 1 - state.lifecycle.origin[0]) / budget.amount or None
-
-
-def position(state: State) -> str:
+# %% ../../nbs/display/pace.ipynb #d6b10f63
+def position(view: View) -> str:
     "The epoch and the step, and where they will end."
-    budget = state.plan.budget
-    epochs = f" of {state.lifecycle.origin[0] + int(budget.amount) + bool(state.lifecycle.origin[1]):,}" * (
-        budget.unit == "epochs"
-    )
-    steps = "" if state.total_steps is None else f" of {state.total_steps:,}"
-    return f"epoch {max(1, state.epoch):,}{epochs} · step {state.step:,}{steps}"
+    epochs, steps = ("" if total is None else f" of {total:,}" for total in (view.total_epochs, view.total_steps))
+    return f"epoch {max(1, view.epoch):,}{epochs} · step {view.step:,}{steps}"
 
 
 class Speed:
@@ -66,17 +54,18 @@ class Speed:
     def __init__(self) -> None:
         self._seen: deque[tuple[float, int, int]] = deque(maxlen=20)  # seconds, steps and samples
 
-    def words(self, state: State) -> str:
+    def words(self, view: View) -> str:
         "The time taken and left, and the steps and samples a second."
-        if not self._seen or state.step != self._seen[-1][1]:
-            self._seen.append((state.elapsed, state.step, state.samples_seen))
+        if not self._seen or view.step != self._seen[-1][1]:
+            self._seen.append((view.elapsed, view.step, view.samples_seen))
         seconds, steps, samples = (new - old for old, new in zip(self._seen[0], self._seen[-1]))
-        words = [f"{duration(state.elapsed)} so far"]
-        if done := fraction_done(state):
-            words.append(f"{duration(state.elapsed * (1 - done) / done)} left")
+        words = [f"{duration(view.elapsed)} so far"]
+        if done := view.progress:
+            words.append(f"{duration(view.elapsed * (1 - done) / done)} left")
         if steps and seconds > 0:
             words.append(f"{_amount(steps / seconds)} steps/s" if steps >= seconds else f"{seconds / steps:.1f} s/step")
-            words += [f"{_amount(samples / seconds)} samples/s"] * bool(samples)
+            if samples:
+                words.append(f"{_amount(samples / seconds)} samples/s")
         return " · ".join(words)
 
 

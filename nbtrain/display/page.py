@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import base64
 import struct
-from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from ..core.view import Story
+from ..core.view import PreflightSummary, View
 from .summary import duration, event_lines, is_measure, work_done
 
 # %% auto #0
 __all__ = ['STYLE', 'text', 'card', 'note', 'encoded', 'image', 'bar', 'titled', 'heading', 'table', 'validations', 'weights',
-           'preflight', 'happenings', 'result']
+           'preflight', 'events', 'result']
 
 # %% ../../nbs/display/page.ipynb #2947a218
 STYLE = """<style>
@@ -102,24 +101,18 @@ def table(header: Sequence[Any], rows: Iterable[Sequence[Any]], best: int | None
     return f"{opening}<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
 
 # %% ../../nbs/display/page.ipynb #c7c943d3
-def _best_index(story: Story) -> int | None:
-    step, steps = story.best_step(), story.history["step"].steps
-    return None if step is None else min(bisect_left(steps, step), len(steps) - 1)
-
-
 def _cells(point: Mapping[str, float], keys: Sequence[str]) -> list[str]:
     values = (f"{point[key]:#.4g}".rstrip(".") if key in point else "" for key in keys)
     return [f"{point['epoch']:,}", f"{point['step']:,}", *values, duration(point.get("time/seconds", 0))]
 
 
-def validations(story: Story, most: int) -> str:
+def validations(view: View, most: int) -> str:
     "The table of the `most` latest validations, and the best."
-    count = len(story.history.get("step", ()))
-    if not count:
+    if not view.rows:
         return ""
-    best = _best_index(story)
-    indices = sorted({*range(max(0, count - most), count), *([] if best is None else [best])})
-    points = {index: story.history.point(index) for index in indices}
+    best, latest = view.best_row(), range(view.rows)[-most:]
+    indices = sorted(latest if best is None else {*latest, best})
+    points = {index: view.history.point(index) for index in indices}
     keys = [*filter(is_measure, dict.fromkeys(key for point in points.values() for key in point))]
     keys = sorted(keys, key=lambda key: not key.startswith(("train/", "valid/")))[:12]
     rows, marked = [], None
@@ -130,47 +123,47 @@ def validations(story: Story, most: int) -> str:
     return table(["epoch", "step", *keys, "time", ""], rows, marked)
 
 # %% ../../nbs/display/page.ipynb #41d86bf6
-def weights(story: Story, holds: str = "The model now holds") -> str:
+def weights(view: View, holds: str = "The model now holds") -> str:
     "A sentence or two on the weights that the fit left in the model."
-    last, best = story.last_step, story.best_step()
-    said = {event["kind"]: event["message"].rstrip(".") for event in story.events[-20:] if event["step"] == last}
+    last, best = view.last_step, view.best_step()
+    said = {event["kind"]: event["message"].rstrip(".") for event in view.events[-20:] if event["step"] == last}
     if "restore" in said:
         return f"{holds} {said['restore']}."
     own = f"{holds} {said.get('average', 'the weights')} {'as of' if 'average' in said else 'of'} step {last:,}"
     if best is None or best == last:
-        return f"{own}, the last{'' if best is None else f' and the best by {story.monitor.key}'}."
-    epoch = story.history.point(_best_index(story) or 0)["epoch"]
+        return f"{own}, the last{'' if best is None else f' and the best by {view.monitor.key}'}."
+    epoch = view.history.point(view.best_row() or 0)["epoch"]
     return (
-        f"{own}, the last. The best by {story.monitor.key} were those of epoch {epoch}, step {best:,}: "
+        f"{own}, the last. The best by {view.monitor.key} were those of epoch {epoch}, step {best:,}: "
         "trainer.restore(run.best) brings them back."
     )
 
 
-def preflight(report: Any) -> str:
+def preflight(report: PreflightSummary | None) -> str:
     "The preflight's line, or its report if it found anything."
     if report is None:
         return ""
     return report._repr_html_() if report.problems else note(report.line())
 
 
-def happenings(story: Story) -> str:
+def events(view: View) -> str:
     "A line for each kind of event."
-    return "".join(map(note, event_lines(story.events)))
+    return "".join(map(note, event_lines(view.events)))
 
 
-def result(story: Story, pictures: str, closing: str, opening: str = "") -> str:
+def result(view: View, pictures: str, closing: str, opening: str = "") -> str:
     "The page of a fit that has ended."
-    why, _, more = (story.reason or "").removeprefix(f"{story.status} ").partition("\n")
-    count = len(story.history.get("step", ()))
+    why, _, more = (view.reason or "").removeprefix(f"{view.status} ").partition("\n")
+    count = view.rows
     rest = f"{'All' if count <= 200 else 'The last 200 of'} {count:,} validations"
     return card(
-        heading(story.name, story.status, " · ".join(filter(None, [why, work_done(story.history)]))),
+        heading(view.name, view.status, " · ".join(filter(None, [why, work_done(view.history)]))),
         f"<pre>{text(more)}</pre>" if more else "",
         note(opening) if opening else "",
-        preflight(story.preflight),
+        preflight(view.preflight),
         pictures,
-        validations(story, 10 if count <= 10 else 5),
-        f'<details><summary class="dim">{rest}</summary>{validations(story, 200)}</details>' if count > 10 else "",
-        happenings(story),
+        validations(view, 10 if count <= 10 else 5),
+        f'<details><summary class="dim">{rest}</summary>{validations(view, 200)}</details>' if count > 10 else "",
+        events(view),
         f"<p>{text(closing)}</p>",
     )

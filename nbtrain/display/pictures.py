@@ -9,10 +9,7 @@ import io
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..base import rng
-from ..base.errors import headline
-from ..core.state import State
-from ..core.view import Story
+from ..core.view import View
 from . import page
 from .charts import chart_of, recent_step, topics
 from .summary import summarise
@@ -21,83 +18,52 @@ if TYPE_CHECKING:
     from nbtrain.display.plots import Plot
 
 # %% auto #0
-__all__ = ['MOST_CHARTS', 'FAILED', 'overview', 'close_up', 'panels_of', 'Drawn', 'panel', 'result_bundle']
+__all__ = ['MOST_CHARTS', 'overview', 'close_up', 'panel_html', 'result_bundle']
 
 # %% ../../nbs/display/pictures.ipynb #8734d2c0
 MOST_CHARTS = 9  # unless they are asked for by name
 
 
-def overview(story: Story, keys: Sequence[str] = (), last: int | None = None, reuse: Plot | None = None) -> Plot:
+def overview(view: View, keys: Sequence[str] = (), last: int | None = None, reuse: Plot | None = None) -> Plot:
     "A chart for each of `keys`, or for each value; of the `last` so many steps, or of the whole line."
     from nbtrain.display.plots import grid
 
-    first = 0 if last is None else max(0, story.last_step - last)
-    chosen = list(topics([story], keys).items())[: None if keys else MOST_CHARTS]
-    charts = [chart_of(story, title, own, first) for title, own in chosen]
+    first = 0 if last is None else max(0, view.last_step - last)
+    chosen = list(topics([view], keys).items())[: None if keys else MOST_CHARTS]
+    charts = [chart_of(view, title, own, first) for title, own in chosen]
     for chart in charts:
-        chart.span = (max(first, story.origin), story.last_step)
+        chart.span = (max(first, view.origin), view.last_step)
     return reuse.fill(charts) if reuse is not None and len(charts) <= len(reuse.axes) else grid(charts)
 
 
-def close_up(plot: Plot, story: Story, title: str) -> Plot:
+def close_up(plot: Plot, view: View, title: str) -> Plot:
     "Fill `plot` with the whole-run and the recent view of the chart called `title`."
-    keys, start = topics([story])[title], story.origin
-    first = max(start, recent_step(story, keys))
-    whole, recent = chart_of(story, title, keys), chart_of(story, title, keys, first)
-    whole.title, whole.span = f"{whole.title}, whole run", (start, story.last_step)
-    recent.title, recent.span = f"{recent.title}, recent", (first, story.last_step)
+    keys, start = topics([view])[title], view.origin
+    first = max(start, recent_step(view, keys))
+    whole, recent = chart_of(view, title, keys), chart_of(view, title, keys, first)
+    whole.title, whole.span = f"{whole.title}, whole run", (start, view.last_step)
+    recent.title, recent.span = f"{recent.title}, recent", (first, view.last_step)
     recent.stars = [star for star in recent.stars if star[0] >= first]
     return plot.fill([whole, recent])
 
-# %% ../../nbs/display/pictures.ipynb #7e7ba799
-def panels_of(state: State) -> dict[str, Any]:
-    "The callbacks that have a panel, by its title."
-    panels = {}
-    for name, callback in state.services.callbacks().items():
-        if callable(getattr(callback, "panel", None)):
-            title = str(getattr(callback, "panel_title", None) or name)
-            panels[f"{title} ({name})" if title in panels else title] = callback
-    return panels
-
-
-class Drawn(str):
-    "A panel that is HTML already."
-
-    __slots__ = ()
-
-
-def panel(state: State, title: str, callback: Any) -> str:
-    "The panel of `callback` as HTML."
-    try:
-        with (
-            state.world.alone(),
-            state.services.looking(*rng.owned(callback), buffers=True),
-        ):
-            shown = callback.panel(state)
-        if isinstance(shown, Drawn):
-            return shown
-        if shown is None or isinstance(shown, str):
-            return f"<pre>{page.text(shown)}</pre>" if shown else ""
-        if not hasattr(shown, "savefig"):
-            raise TypeError(f"panel must return a matplotlib Figure, a str or None, not a {type(shown).__name__}.")
-        if hasattr(shown, "picture"):
-            png, width = shown.picture()
-            return page.image(png, width, title)
-        shown.savefig(file := io.BytesIO(), format="png", dpi=100)
-        return page.image(file.getvalue(), round(100 * shown.get_figwidth()), title)
-    except Exception as error:
-        return f"<pre>{FAILED}{page.text(headline(error))}</pre>"
-
-
-FAILED = "This panel failed, and the fit is not affected.\n"
+# %% ../../nbs/display/pictures.ipynb #c30d242d
+def panel_html(shown: Any, title: str) -> str:
+    if shown is None or isinstance(shown, str):
+        return f"<pre>{page.text(shown)}</pre>" if shown else ""
+    if not hasattr(shown, "savefig"):
+        raise TypeError(f"panel must return a matplotlib Figure, a str or None, not a {type(shown).__name__}.")
+    if hasattr(shown, "picture"):
+        png, width = shown.picture()
+        return page.image(png, width, title)
+    shown.savefig(file := io.BytesIO(), format="png", dpi=100)
+    return page.image(file.getvalue(), round(100 * shown.get_figwidth()), title)
 
 # %% ../../nbs/display/pictures.ipynb #b82abb98
-def result_bundle(story: Story, closing: str, opening: str = "", panels: str = "") -> dict[str, Any]:
+def result_bundle(view: View, closing: str, opening: str = "", panels: str = "") -> dict[str, Any]:
     "The static output of a fit, by MIME type."
-    summary = summarise(story.name, story.status, story.reason, story.history, story.events)
-    bundle: dict[str, Any] = {"text/plain": "\n".join(filter(None, [opening, summary, closing]))}
+    bundle: dict[str, Any] = {"text/plain": "\n".join(filter(None, [opening, summarise(view), closing]))}
     curves = ""
-    if topics([story]):
-        png, width = overview(story).picture()
-        curves, bundle["image/png"] = page.image(png, width, f"The curves of {story.name}"), page.encoded(png)
-    return {**bundle, "text/html": page.result(story, curves + panels, closing, opening)}
+    if topics([view]):
+        png, width = overview(view).picture()
+        curves, bundle["image/png"] = page.image(png, width, f"The curves of {view.name}"), page.encoded(png)
+    return {**bundle, "text/html": page.result(view, curves + panels, closing, opening)}

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..base.errors import counted
 from ..core.history import History, ranked
+from ..core.view import View
 
 # %% auto #0
 __all__ = ['duration', 'is_measure', 'point_line', 'work_done', 'ending', 'event_lines', 'aligned', 'summarise']
@@ -47,10 +48,10 @@ def work_done(history: History) -> str:
     return work + time
 
 
-def ending(name: str, status: str, reason: str | None, history: History) -> str:
+def ending(view: View) -> str:
     "How a fit ended, and how long it took."
-    why = reason.splitlines()[0] if reason else status
-    return f"{name} {why if why.startswith(status) else f'{status}: {why}'} ({work_done(history)})"
+    why = view.reason.splitlines()[0] if view.reason else view.status
+    return f"{view.name} {why if why.startswith(view.status) else f'{view.status}: {why}'} ({work_done(view.history)})"
 
 
 def event_lines(events: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -71,11 +72,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def summarise(name: str, status: str, reason: str | None, history: History, events: Sequence[Any] = ()) -> str:
+def summarise(view: View) -> str:
     "The summary of a fit."
-    points, rows = history.points(), [("", "min", "max", "last")]
-    for key in filter(is_measure, history):
+    points, rows = view.history.points(), [("", "min", "max", "last")]
+    for key in filter(is_measure, view.history):
         if having := [point for point in points if key in point]:
             rows.append((key, _extreme(having, key, "min"), _extreme(having, key, "max"), f"{having[-1][key]:.4g}"))
     table = aligned(rows) if rows[1:] else []
-    return "\n".join([ending(name, status, reason, history), *table, *event_lines(events)])
+    return "\n".join([ending(view), *table, *event_lines(view.events)])

@@ -5,81 +5,65 @@
 # %% ../../nbs/display/text.ipynb #f08edb36
 from __future__ import annotations
 
+import logging
 import math
 import sys
 import time
 from collections import Counter
 from typing import Any
 
-from ..core.callback import EVERYTHING, Callback
-from ..core.state import State
+from ..core.view import Display, View, ViewSource
 from .summary import ending, event_lines, point_line
 
 # %% auto #0
-__all__ = ['printable', 'Lines', 'opening', 'Bar']
+__all__ = ['fit_logger', 'printable', 'opening', 'Lines', 'Bar', 'Journal']
 
-# %% ../../nbs/display/text.ipynb #7459f8cf
+# %% ../../nbs/display/text.ipynb #f762e8a9
 def printable(text: str) -> str:
     "`text`, with escapes for what the console cannot show."
     encoding = getattr(sys.stdout, "encoding", None) or "utf8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-class Lines(Callback):
-    "Prints a line for each point of the history."
+def opening(view: View) -> str:
+    "Where a fit picks up, if it does not start from nothing."
+    if view.status != "running":
+        return f"{view.name} had already ended: its final state is restored"
+    if view.is_resuming:
+        return f"{view.name}: resuming from epoch {view.epoch}, step {view.step}"
+    return f"{view.name}: continuing from epoch {view.epoch}, step {view.step}" if view.step else ""
 
-    leaves_alone = EVERYTHING
-    order = math.inf  # after saving, so that it shows how the fit really ended
+# %% ../../nbs/display/text.ipynb #03d66f77
+class Lines(Display):
+    "Prints a line for each point of the history."
 
     def _say(self, line: str) -> None:
         print(printable(line), flush=True)
 
-    def on_train_begin(self, state: State) -> None:
-        self._points, self._events = len(state.history.get("step", ())), len(state.events)
-        self._said: Counter[str] = Counter()
-        for line in filter(None, [opening(state), state.plan.preflight and state.plan.preflight.line()]):
+    def begin(self, view: View, source: ViewSource) -> None:
+        self._rows, self._events, self._counts = view.rows, len(view.events), Counter[str]()
+        for line in filter(None, [opening(view), view.preflight and view.preflight.line()]):
             self._say(line)
 
-    def _catch_up(self, state: State) -> None:
-        for event in state.events[self._events :]:
-            self._said[event["kind"]] += 1
-            if self._said[event["kind"]] <= 5 and event["kind"] != "overflow":
+    def update(self, view: View, source: ViewSource) -> None:
+        for event in view.events[self._events :]:
+            self._counts[event["kind"]] += 1
+            if self._counts[event["kind"]] <= 5 and event["kind"] != "overflow":
                 self._say(event_lines([event])[0])
-        points = len(state.history.get("step", ()))
-        for index in range(self._points, points):
-            self._say(point_line(state.history.point(index)))
-        self._points, self._events = points, len(state.events)
+        for index in range(self._rows, view.rows):
+            self._say(point_line(view.history.point(index)))
+        self._rows, self._events = view.rows, len(view.events)
 
-    def on_batch_end(self, state: State) -> None:
-        if len(state.events) > self._events:
-            self._catch_up(state)
-
-    def on_valid_end(self, state: State) -> None:
-        self._catch_up(state)
-
-    def on_epoch_end(self, state: State) -> None:
-        self._catch_up(state)
-
-    def on_train_end(self, state: State) -> None:
-        self._catch_up(state)
-        for line in event_lines([event for event in state.events if self._said[event["kind"]] > 5]):
+    def end(self, view: View, source: ViewSource) -> None:
+        self.update(view, source)
+        for line in event_lines([event for event in view.events if self._counts[event["kind"]] > 5]):
             self._say(line)
-        self._say(ending(state.name, state.status, state.reason, state.history))
-
-
-def opening(state: State) -> str | None:
-    "Where a fit picks up, if it does not start from nothing."
-    if state.status != "running":
-        return f"{state.name} had already ended: its final state is restored"
-    if state.lifecycle.is_resuming:
-        return f"{state.name}: resuming from epoch {state.epoch}, step {state.step}"
-    return f"{state.name}: continuing from epoch {state.epoch}, step {state.step}" if state.step else None
+        self._say(ending(view))
 
 # %% ../../nbs/display/text.ipynb #ed2737c7
 class Bar(Lines):
     "`Lines`, under which a bar shows the progress and the time left."
 
-    leaves_alone = EVERYTHING
     _bar: Any = None
 
     def _say(self, line: str) -> None:
@@ -87,30 +71,43 @@ class Bar(Lines):
 
         tqdm.write(printable(line), file=sys.stdout)
 
-    def _done(self, state: State) -> int:
-        return int(state.elapsed) if state.plan.budget.unit == "minutes" else state.step - state.first_step
+    def _done(self, view: View) -> int:
+        return int(view.elapsed) if view.budget.unit == "minutes" else view.step - view.first_step
 
-    def on_train_begin(self, state: State) -> None:
+    def begin(self, view: View, source: ViewSource) -> None:
         from tqdm import tqdm
 
-        super().on_train_begin(state)
-        budget, self._due = state.plan.budget, 0.0
-        total = None if state.total_steps is None else state.total_steps - state.first_step
-        total, unit = (math.ceil(60 * budget.amount), "s") if budget.unit == "minutes" else (total, "step")
-        self._bar = tqdm(total=total, initial=self._done(state), unit=unit, leave=False, dynamic_ncols=True)
+        super().begin(view, source)
+        steps = None if view.total_steps is None else view.total_steps - view.first_step
+        total, unit = (math.ceil(60 * view.budget.amount), "s") if view.budget.unit == "minutes" else (steps, "step")
+        self._bar = tqdm(total=total, initial=self._done(view), unit=unit, leave=False, dynamic_ncols=True)
+        self.due = 0.0
 
-    def on_batch_end(self, state: State) -> None:
-        super().on_batch_end(state)
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + 0.1
-            losses = {
-                key[5:]: value for key, value in state.logs.items() if key.startswith("step/") and key.endswith("loss")
-            }
-            self._bar.set_description(f"epoch {state.epoch}", refresh=False)
+    def update(self, view: View, source: ViewSource) -> None:
+        super().update(view, source)
+        if time.monotonic() >= self.due and view.status == "running":
+            self.due = time.monotonic() + 0.1
+            losses = {key[5:]: view.logs[key] for key in view.logs if key.startswith("step/") and key.endswith("loss")}
+            self._bar.set_description(f"epoch {view.epoch}", refresh=False)
             self._bar.set_postfix(losses, refresh=False)
-            self._bar.update(self._done(state) - self._bar.n)
+            self._bar.update(self._done(view) - self._bar.n)
 
-    def on_train_end(self, state: State) -> None:
+    def end(self, view: View, source: ViewSource) -> None:
         if self._bar is not None:
             self._bar.close()
-        super().on_train_end(state)
+        super().end(view, source)
+
+# %% ../../nbs/display/text.ipynb #e1c9a5ad
+fit_logger = logging.getLogger("nbtrain.fit")
+
+
+class Journal(Lines):
+    "Logs the lines, and the error that ended the fit."
+
+    def _say(self, line: str) -> None:
+        fit_logger.info("%s", line)
+
+    def end(self, view: View, source: ViewSource) -> None:
+        super().end(view, source)
+        if view.status == "failed":
+            fit_logger.error("%s failed\n%s", view.name, view.traceback)

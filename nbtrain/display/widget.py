@@ -8,9 +8,8 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from ..core.callback import EVERYTHING
-from ..core.state import State
-from ..core.view import Story
+from ..base import rng
+from ..core.view import View, ViewSource
 from . import page
 from .charts import topics
 from .live import Live
@@ -40,7 +39,6 @@ _WAITING = '<p class="dim" style="height:276px;line-height:276px;text-align:cent
 class Widget(Live):
     "`Live`, as widgets: only what has changed is sent, and the open tab stays open."
 
-    leaves_alone = EVERYTHING
     GAP, MOST_TABS = 0.25, 12
 
     def __init__(self) -> None:
@@ -55,17 +53,16 @@ class Widget(Live):
         self._made.append(getattr(ipywidgets, kind)(*arguments))
         return self._made[-1]
 
-    def _open(self, state: State) -> None:
+    def _open(self, view: View) -> None:
         self._head, self._tabs, self._foot = self._make("HTML"), self._make("Tab"), self._make("HTML")
-        fixed = self._make("HTML", page.card(page.preflight(state.plan.preflight), style=page.STYLE + _TABS))
+        fixed = self._make("HTML", page.card(page.preflight(view.preflight), style=page.STYLE + _TABS))
         box = self._make("VBox", [self._head, fixed, self._tabs, self._foot]).add_class("nbt-live")
-        if "main" in state.optimizers:  # these are sure to come, and so they come in this order
-            self.curves = dict.fromkeys(["loss", *state.plan.metrics, "lr"], _WAITING)
-        self._send(state)
-        words = f'{state.name} is running. If no live view shows here, use Trainer(..., progress="html").'
-        self._put({**box._repr_mimebundle_(), "text/plain": words})
+        self.curves = dict.fromkeys(view.charts, _WAITING)
+        self._send(view)
+        words = f'{view.name} is running. If no live view shows here, use Trainer(..., progress="html").'
+        self._publish({**box._repr_mimebundle_(), "text/plain": words})
 
-    def _send(self, state: State) -> None:
+    def _send(self, view: View) -> None:
         self._head.value, self._foot.value = page.card(self.status, style=""), page.card(self.table, style="")
         shown = {("curves", title): html for title, html in self.curves.items()}
         shown |= {("panel", title): html for title, html in self.panels.items()}
@@ -79,29 +76,29 @@ class Widget(Live):
             self._tabs.children = tuple(self._pages.values())
             self._tabs.titles = tuple(title for _, title in self._pages)
 
-    def _draw_curves(self, state: State, story: Story, pace: Pace) -> None:
+    def _draw_curves(self, view: View, pace: Pace) -> None:
         from nbtrain.display.plots import Plot
 
         self._plot = self._plot or Plot([5.4, 3.3], height=2.5)
-        charts, now = dict(list(topics([story]).items())[: self.MOST_TABS]), time.monotonic()
-        sizes = {title: [len(state.events), *(len(state.history[k]) for k in keys)] for title, keys in charts.items()}
-        waited = {title: now - self._drawn.setdefault(("curves", title), now - 1) for title in charts}
+        charts, now = dict(list(topics([view]).items())[: self.MOST_TABS]), time.monotonic()
+        sizes = {title: [len(view.events), *(len(view.history[k]) for k in keys)] for title, keys in charts.items()}
+        waited = {title: now - self._drawn_at.setdefault(("curves", title), now - 1) for title in charts}
         weights = {title: 1 if number else len(charts) for number, title in enumerate(charts)}
-        titles = charts if "step" in story.history else [*self.curves, *charts]  # a metric may come under other names
+        titles = charts if "step" in view.history else [*self.curves, *charts]  # a metric may come under other names
         self.curves = {title: self.curves.get(title, _WAITING) for title in titles}
         for title in sorted(charts, key=lambda title: -waited[title] * weights[title]):
-            if sizes[title] != self._sizes.get(title) and state.training and pace.can_pay:
+            if sizes[title] != self._sizes.get(title) and view.training and pace.can_pay:
                 with pace.spending():
-                    picture = close_up(self._plot, story, title).picture()
+                    picture = close_up(self._plot, view, title).picture()
                     self.curves[title], self._sizes[title] = page.image(*picture, title), sizes[title]
-                    self._drawn["curves", title] = time.monotonic()
-                    self._send(state)
+                    self._drawn_at["curves", title] = time.monotonic()
+                    self._send(view)
 
-    def on_train_end(self, state: State) -> None:
+    def end(self, view: View, source: ViewSource) -> None:
         try:
-            super().on_train_end(state)
+            super().end(view, source)
         finally:
-            with self._harmless():
+            with self._catching(), rng.preserved():
                 for tab in self._pages.values():
                     tab.value = ""  # a runner that saves the state of widgets would keep these pictures
                 for widget in reversed(self._made):

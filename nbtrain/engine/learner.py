@@ -181,6 +181,3 @@ class LearnerServices:
 
     def share_buffers(self) -> None:
         self._learner.engine.share_buffers()
-
-    def callbacks(self) -> Mapping[str, Any]:
-        return self._hooks.callbacks

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,12 +29,13 @@ from ..core.progress import Progress
 from ..core.retention import Best
 from ..core.state import State
 from ..core.tally import Tally, directions_of
+from ..core.view import Display
 from ..data import make_feed
 from ..data.feed import Feed
 from ..data.streams import ONE_SHOT
 from ..diagnosis.blame import Blame
-from ..display import make_display
-from ..display.journal import journal
+from ..display import DisplayCallback, make_display
+from ..display.text import Journal, fit_logger
 from ..engine.learner import Learner, LearnerServices
 from ..engine.loop import Loop, place_of
 from ..engine.parts import Bookmark, DataIdentity
@@ -126,12 +127,13 @@ def _savers(setup: Setup, job: Job, theirs: Sequence[Any], plan: Plan) -> list[C
     return [disk, memory] if disk else [memory]
 
 # %% ../../nbs/fit/assembly.ipynb #783ed194
-relays: list[Callable[[str | bool], Any]] = []  # in a process that `launch` started, what makes its displays
+relays: list[Callable[[str | bool], Display]] = []  # in a process that `launch` started, what makes its displays
 
 
-def display_for(setup: Setup) -> Any:
-    "The callback that shows one fit."
-    return (relays[-1] if relays and setup.progress else make_display)(setup.progress)
+def display_for(setup: Setup, callbacks: Iterable[Any]) -> DisplayCallback | None:
+    "The callback that shows one fit, with the panels of `callbacks`."
+    display = (relays[-1] if relays and setup.progress else make_display)(setup.progress)
+    return DisplayCallback(display, callbacks) if display else None
 
 
 def _watched(watcher: Any) -> list[str]:
@@ -148,7 +150,8 @@ def _callbacks(setup: Setup, job: Job, plan: Plan, rank: int) -> list[Any]:
     if rank:  # rank 0 may be the only one to log a key
         return callbacks
     recorder = Recorder(plan.dir, keeps_best=not savers[-1].policies) if plan.dir else None
-    return [*callbacks, recorder, check if check.missing else None, display_for(setup), journal()]
+    journal = DisplayCallback(Journal()) if fit_logger.handlers else None
+    return [*callbacks, recorder, check if check.missing else None, display_for(setup, theirs), journal]
 
 # %% ../../nbs/fit/assembly.ipynb #3ec12e7f
 def _schedules(job: Job, state: State, learner: Learner, hooks: Dispatcher) -> Schedules:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.errors import ConfigError, require
 from ..core.history import ranked
-from ..core.view import Story, story_of_run
+from ..core.view import View, view_of_run
 from ..display import page
 from ..display.charts import BLUR, Chart, curves_of, star_of, topics
 from ..display.pictures import MOST_CHARTS
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 __all__ = ['Comparison', 'compare']
 
 # %% ../../nbs/fit/comparison.ipynb #4862d5e7
-def _best_values(story: Story) -> dict[str, Any]:
-    points, best = story.history.points(), story.best_step()
+def _best_values(view: View) -> dict[str, Any]:
+    points, best = view.history.points(), view.best_step()
     point = next((each for each in points if best is not None and each["step"] >= best), points[-1] if points else {})
     values = {key: value for key, value in point.items() if key in ("epoch", "step") or is_measure(key)}
-    return {"status": story.status, "at": "last" if best is None else "best", **values}
+    return {"status": view.status, "at": "last" if best is None else "best", **values}
 
 
 def _setting(settings: Mapping[str, Any], path: str) -> Any:
@@ -54,18 +54,18 @@ def _names(runs: Sequence[Run]) -> list[str]:
     return names if len(set(names)) == len(names) else [f"{name} #{n}" for n, name in enumerate(names, start=1)]
 
 # %% ../../nbs/fit/comparison.ipynb #f59ada46
-def _chart(stories: Mapping[str, Story], title: str, keys: Sequence[str]) -> Chart:
+def _chart(views: Mapping[str, View], title: str, keys: Sequence[str]) -> Chart:
     chart = Chart("learning rate" if title == "lr" else title)
-    blur = BLUR * max(story.last_step - story.first_step for story in stories.values())
-    for color, (name, story) in enumerate(stories.items()):
-        own = [key for key in keys if key in story.history]
+    blur = BLUR * max(view.last_step - view.first_step for view in views.values())
+    for color, (name, view) in enumerate(views.items()):
+        own = [key for key in keys if key in view.history]
         validated = [key for key in own if key.startswith("valid/")]
         per_step = [key for key in own if key.startswith("step/")]
         for key in [key for key in own if key not in per_step] if validated else per_step or own:
             is_aside = bool(validated) and key not in validated
-            for curve in curves_of(story, key, color, "" if is_aside else name, blur=blur):
+            for curve in curves_of(view, key, color, "" if is_aside else name, blur=blur):
                 chart.curves.append(replace(curve, style="dashes") if is_aside and curve.is_line else curve)
-            chart.stars += star_of(story, key, color) if key in validated else []
+            chart.stars += star_of(view, key, color) if key in validated else []
     if any(curve.style == "dashes" for curve in chart.curves):
         chart.axis = "step   (solid: valid, dashed: train)"
     return chart
@@ -76,8 +76,8 @@ class Comparison:
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = dict(zip(_names(runs), runs))
-        self._stories = {name: story_of_run(run) for name, run in self.runs.items()}
-        self.best = {name: _best_values(story) for name, story in self._stories.items()}  # by run, then by key
+        self._views = {name: view_of_run(run) for name, run in self.runs.items()}
+        self.best = {name: _best_values(view) for name, view in self._views.items()}  # by run, then by key
         paths = dict.fromkeys(path for run in runs for path in changes(runs[0].settings, run.settings))
         self.settings = {  # those that differ: by setting, then by run
             path: {name: _setting(run.settings, path) for name, run in self.runs.items()} for path in paths
@@ -100,8 +100,8 @@ class Comparison:
         "The runs' curves over each other, as a matplotlib figure."
         from nbtrain.display.plots import grid
 
-        chosen = list(topics(self._stories.values(), keys).items())[: None if keys else MOST_CHARTS]
-        return grid([_chart(self._stories, title, own) for title, own in chosen]).save(file)
+        chosen = list(topics(self._views.values(), keys).items())[: None if keys else MOST_CHARTS]
+        return grid([_chart(self._views, title, own) for title, own in chosen]).save(file)
 
     def to_pandas(self) -> Any:
         "A DataFrame with a row for each run: its best values, and the settings that differ."

@@ -19,7 +19,7 @@ from ..checkpoint.run_store import RunStore, has_record
 from ..checkpoint.saving import Store
 from ..core.history import History, ranked
 from ..core.retention import Best
-from ..core.view import story_of_run
+from ..core.view import view_of_run
 from ..display.kernel import publish, was_shown
 from ..display.page import weights
 from ..display.pictures import overview, result_bundle
@@ -62,7 +62,7 @@ class Run:
 
     def summary(self) -> str:
         "Each value's minimum and maximum with their epochs, and why the run ended."
-        return _Text(summarise(self.name, self.status, self.reason, self.history, self.events))
+        return _Text(summarise(view_of_run(self)))
 
     def to_pandas(self, per_step: bool = False) -> Any:
         "The history as a DataFrame, with a row for each validation, or with `per_step` for each step."
@@ -80,11 +80,11 @@ class Run:
         file: str | os.PathLike[str] | None = None,  # also save it, as .png, .svg or .pdf
     ) -> Plot:
         "The curves, after those of the runs that this one continued from, as a matplotlib figure."
-        return overview(story_of_run(self), keys, None if last is None else positive("last", last)).save(file)
+        return overview(view_of_run(self), keys, None if last is None else positive("last", last)).save(file)
 
     def _bundle(self) -> dict[str, Any]:
-        story = story_of_run(self)
-        return result_bundle(story, "" if self.status == "running" else weights(story, "The fit left the model with"))
+        view = view_of_run(self)
+        return result_bundle(view, "" if self.status == "running" else weights(view, "The fit left the model with"))
 
     def _repr_html_(self) -> str:
         return self._bundle()["text/html"]
@@ -94,7 +94,7 @@ class Run:
             publish(self._bundle())
 
     def __repr__(self) -> str:
-        return f"<Run {ending(self.name, self.status, self.reason, self.history)}>"
+        return f"<Run {ending(view_of_run(self))}>"
 
 # %% ../../nbs/fit/run.ipynb #562c91a9
 class _NotKept(Checkpoint):

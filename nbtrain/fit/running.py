@@ -121,6 +121,6 @@ def show_stored(loop: Loop, setup: Setup) -> None:
     for recorder in loop.hooks.callbacks.values():
         if isinstance(recorder, Recorder) and stored_status(recorder.folder) != loop.state.status:
             recorder.on_train_end(loop.state)
-    display = Dispatcher([display_for(setup)])
+    display = Dispatcher([display_for(setup, loop.hooks.callbacks.values())])
     display.fire("on_train_begin", loop.state)
     display.fire("on_train_end", loop.state)

@@ -107,7 +107,8 @@ class Trainer:
             on_nonfinite=choose("on_nonfinite", on_nonfinite, ("raise", "skip", "ignore")),
             progress=progress,
         )
-        Dispatcher([self._setup.callbacks, make_display(progress)])  # to refuse a misspelt hook at once
+        make_display(progress)  # to refuse a misspelt name at once
+        Dispatcher(self._setup.callbacks)  # likewise for a hook
         clip, lr = None if clip is None else positive("clip", clip, whole=False), None if lr is None else check_rate(lr)
         parts = [model, loss, step, optimizer]
         parts += [each for phase in checked_phases(phases) for each in (phase.step, phase.optimizer)]
