@@ -21,10 +21,10 @@ import torch
 from .world import current
 
 # %% auto #0
-__all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'counted', 'ConfigError', 'PreflightError', 'DatasetError',
-           'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError', 'CheckpointError',
-           'RankFailure', 'WorkerError', 'listed', 'step_error', 'warn', 'suggest', 'choose', 'positive', 'require',
-           'release']
+__all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'first_line', 'counted', 'ConfigError', 'PreflightError',
+           'DatasetError', 'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError',
+           'CheckpointError', 'RankFailure', 'WorkerError', 'listed', 'step_error', 'warn', 'suggest', 'choose',
+           'positive', 'require', 'release']
 
 # %% ../../nbs/base/errors.ipynb #3a7b93ab
 _STICKY_FAULTS = (
@@ -98,6 +98,11 @@ def headline(error: BaseException) -> str:
     "The type and the words of `error`."
     text = error.message if isinstance(error, TrainingError) else str(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def first_line(error: TrainingError) -> str:
+    "What happened, without the details and the advice that follow it."
+    return error.message.partition("\n")[0]
 
 
 def counted(number: int, noun: str) -> str:

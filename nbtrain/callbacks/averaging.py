@@ -5,13 +5,13 @@
 # %% ../../nbs/callbacks/averaging.ipynb #00950ccd
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torch.optim import swa_utils
 
 from ..base.errors import ConfigError, positive, warn
-from .kit import declared, within
+from .kit import check_when, settings_from, within
 from .shadow import Average
 from ..conditions import Condition, Every
 from ..core.state import State
@@ -23,6 +23,8 @@ __all__ = ['EMA', 'SWA']
 class EMA(Average):
     "An exponential moving average of the weights."
 
+    settings = settings_from("decay", "warmup", "refresh")
+
     def __init__(
         self,
         decay: float = 0.999,  # the share of the average that each update keeps
@@ -33,19 +35,17 @@ class EMA(Average):
         self.decay, self.warmup = within("decay", decay, 0, 1), warmup
         super().__init__(refresh, data, after_step=self._update)
 
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "decay", "warmup", "refresh")
-
     def _update(self, state: State) -> None:
         count = self.counts.get(state.phase or "", 0)
         decay = min(self.decay, (1 + count) / (10 + count)) if self.warmup else self.decay
-        self._blend(self._moving(state), swa_utils.get_ema_multi_avg_fn(decay), state.phase or "")
+        self._blend(self._model.updated(state), swa_utils.get_ema_multi_avg_fn(decay), state.phase or "")
 
 # %% ../../nbs/callbacks/averaging.ipynb #7c441869
 class SWA(Average):
     "The mean of the weights over the last part of the fit."
 
-    memory = (*Average.memory, "taken_at")
+    _state_keys = (*Average._state_keys, "taken_at", "when")
+    settings = settings_from("start", "lr", "when", "refresh")
 
     def __init__(
         self,
@@ -55,59 +55,44 @@ class SWA(Average):
         refresh: int = 200,  # batches on which to measure BatchNorm's statistics; with 0 they are averaged
         data: Iterable[Any] | None = None,  # for that; by default the training data
     ) -> None:
-        if when is not None and not isinstance(when, Condition):
-            raise ConfigError(f"when= takes a condition, such as Every(steps=100), not {when!r}.")
+        check_when(when, "Every(steps=100)")
         self.start, self.lr = within("start", start, 0, 1), None if lr is None else positive("lr", lr, whole=False)
         self.when, self.taken_at = Every(epochs=1) if when is None else when, 0
-        super().__init__(refresh, data, on_batch_end=self._take)
-
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "start", "lr", "when", "refresh")
+        super().__init__(refresh, data, on_batch_end=self._take_weights)
 
     def _begin(self, state: State) -> None:
         super()._begin(state)
-        self._forget()
+        self._reset()
         self.when.start(state)
         self.taken_at = state.step
         if state.progress is None and self.start:
             raise ConfigError("SWA cannot tell when to start, as this data has no length. Use fit(steps=...).")
 
-    def _admit(self, state: State) -> None:
+    def _before_update(self, state: State) -> None:
         if self.lr is not None and (state.progress or 0) >= self.start:
             scheduled = max(float(group["lr"]) for group in state.optimizer.param_groups)
             state.lr_scale["SWA"] = self.lr / scheduled if scheduled else 1.0
-        super()._admit(state)
+        super()._before_update(state)
 
-    def _take(self, state: State) -> None:
-        self._heed_rewinds(state)
-        is_new = (
-            bool(self.average)
-            and state.step > self.taken_at
-            and not self.trained
-            and (state.settled or not state.training)
-        )
+    def _take_weights(self, state: State) -> None:
+        self._reset_if_rewound(state)
+        is_between_steps = state.settled or not state.training
+        is_new = self.average and state.step > self.taken_at and not self.trained and is_between_steps
         if is_new and self.when(state) and (state.progress or 1) > self.start:
             self._blend(self.average, swa_utils.get_swa_multi_avg_fn())
             self.taken_at = state.step
 
     # The end of an epoch of unknown length is found only after its last batch.
-    def _show(self, state: State) -> None:
-        self._take(state)
-        super()._show(state)
+    def _swap_in(self, state: State) -> None:
+        self._take_weights(state)
+        super()._swap_in(state)
 
-    def _show_again(self, state: State) -> None:
-        self._take(state)
-        super()._show_again(state)
+    def _before_saving(self, state: State) -> None:
+        self._take_weights(state)
+        super()._before_saving(state)
 
     def _end(self, state: State) -> None:
         super()._end(state)
         if state.status == "finished" and self.counts.get("", 0) < 2:
             advice = "Lower start=, or take them more often, as with when=Every(steps=100)."
             warn(f"SWA had nothing to average: it took the weights less than twice. {advice}")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "when": self.when.state_dict()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.when.load_state_dict(state["when"])

@@ -5,11 +5,11 @@
 # %% ../../nbs/callbacks/early_stopping.ipynb #b535be09
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from ..base.errors import ConfigError, counted
-from .kit import declared
+from .kit import SavesAttributes, settings_from
 from ..conditions import Condition, Highest, Lowest, NoImprovement
 from ..core.callback import EVERYTHING, Callback
 from ..core.state import State
@@ -18,11 +18,13 @@ from ..core.state import State
 __all__ = ['EarlyStopping']
 
 # %% ../../nbs/callbacks/early_stopping.ipynb #b0554db3
-class EarlyStopping(Callback):
+class EarlyStopping(SavesAttributes, Callback):
     "Stops the fit after `patience` validations without improvement."
 
     leaves_alone = EVERYTHING
     order = 100  # after the callbacks that log what it may be watching
+    settings = settings_from("monitor", "patience", "min_delta", "mode", "warmup", "restore_best")
+    _state_keys = ("stalled", "is_record", "best")
 
     def __init__(
         self,
@@ -40,9 +42,6 @@ class EarlyStopping(Callback):
         self.stalled = NoImprovement(monitor, max(patience, 1), mode, min_delta=min_delta)
         self.is_record: Condition = Lowest(monitor)
         self.best: dict[str, Any] | None = None
-
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "monitor", "patience", "min_delta", "mode", "warmup", "restore_best")
 
     def watches(self) -> Iterator[str]:
         yield self.monitor
@@ -72,14 +71,5 @@ class EarlyStopping(Callback):
             best = self.best  # and kept, for a larger budget may yet extend this fit
             if best is not None and best["step"] != state.step:
                 state.restore(best["snapshot"])
-                state.note(
-                    "restore", f"the best weights by {self.monitor}, of epoch {best['epoch']}, step {best['step']}"
-                )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"stalled": self.stalled.state_dict(), "is_record": self.is_record.state_dict(), "best": self.best}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.stalled.load_state_dict(state["stalled"])
-        self.is_record.load_state_dict(state["is_record"])
-        self.best = state["best"]
+                when = f"epoch {best['epoch']}, step {best['step']}"
+                state.note("restore", f"the best weights by {self.monitor}, of {when}")

@@ -13,7 +13,7 @@ from torch import nn
 from ..base.compat import NORMS_WITH_STATISTICS
 from ..base.errors import ConfigError, listed, positive
 from ..base.modules import names_of, parameters_of
-from .kit import Carried, check_names, declared, parameters_named
+from .kit import SpansFits, check_names, parameters_named, settings_from
 from ..core.callback import Callback
 from ..core.state import State
 
@@ -21,7 +21,7 @@ from ..core.state import State
 __all__ = ['freeze', 'unfreeze', 'Freeze', 'Unfreeze']
 
 # %% ../../nbs/callbacks/freezing.ipynb #6c5e736f
-def _covered(model: nn.Module, parameters: Sequence[nn.Parameter]) -> list[nn.Module]:
+def _modules_within(model: nn.Module, parameters: Sequence[nn.Parameter]) -> list[nn.Module]:
     chosen = set(parameters)
     return [module for module in model.modules() if (own := set(module.parameters())) and own <= chosen]
 
@@ -30,8 +30,9 @@ def _set_trainable(model: nn.Module, names: Sequence[str], trainable: bool) -> N
     parameters = parameters_named(model, names)
     for parameter in parameters:
         parameter.requires_grad = trainable and (parameter.is_floating_point() or parameter.is_complex())
-        parameter.grad = parameter.grad if trainable else None
-    for part in (part for module in _covered(model, parameters) for part in module.modules()):
+        if not trainable:
+            parameter.grad = None
+    for part in (part for module in _modules_within(model, parameters) for part in module.modules()):
         if isinstance(part, NORMS_WITH_STATISTICS):
             part.train(trainable and model.training)
 
@@ -45,58 +46,61 @@ def unfreeze(model: nn.Module, *names: str) -> None:
     "Train the parts of `model` called `names`, or all of it."
     _set_trainable(model, check_names("unfreeze", names or [""]), True)
 
-# %% ../../nbs/callbacks/freezing.ipynb #827303c1
-class Freeze(Carried, Callback):
+# %% ../../nbs/callbacks/freezing.ipynb #bfc3510d
+class Freeze(SpansFits, Callback):
     "Keeps the parts of the model called `names` frozen during a fit."
 
     leaves_alone = ("setup",)
     order = -10
-    memory: tuple[str, ...] = ("found",)
+    _state_keys: tuple[str, ...] = ("found",)
+    settings = settings_from("names")
 
     def __init__(self, *names: str) -> None:
         self.names = check_names(type(self).__name__, names)
         self.found: dict[str, bool] = {}  # whether each parameter was trainable before the fit
 
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "names")
-
     def on_train_begin(self, state: State) -> None:
         names = names_of(state.model)
         self.found = {names[each]: each.requires_grad for each in parameters_named(state.model, self.names)}
-        self._enter(state)
-        self._apply(state)
+        self._begin_fit(state)
+        self._freeze(state)
 
-    def _apply(self, state: State) -> None:
+    def _freeze(self, state: State) -> None:
         freeze(state.model, *self.names)
 
     def on_train_end(self, state: State) -> None:
-        for parameter, name in names_of(state.model).items() if self._state else ():  # unless it could not begin
-            parameter.requires_grad = self.found.get(name, parameter.requires_grad)
-        self._leave(state)
+        if self._state is not None:  # it is None if the fit could not begin
+            for parameter, name in names_of(state.model).items():
+                parameter.requires_grad = self.found.get(name, parameter.requires_grad)
+        super().on_train_end(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         if self._state is not None:  # the last checkpoint of a fit is taken after the layers are given back
-            self._apply(self._state)
+            self._freeze(self._state)
 
-# %% ../../nbs/callbacks/freezing.ipynb #eaa61231
+# %% ../../nbs/callbacks/freezing.ipynb #110a5b8b
+def _unfreeze_stage(model: nn.Module, names: Sequence[str]) -> None:
+    unfreeze(model, *names)
+    for module in _modules_within(model, parameters_named(model, names)):
+        module.train()
+
+
 class Unfreeze(Freeze):
     "Freezes `stages`, and unfreezes one after every so many `epochs` (by default one) or `steps`."
 
     leaves_alone = ("setup",)
-    memory = ("found", "origin", "released")
+    _state_keys = ("found", "origin", "released")
+    settings = settings_from("stages", "unit", "interval")
 
     def __init__(self, *stages: str | Sequence[str], epochs: int | None = None, steps: int | None = None) -> None:
         if epochs is not None and steps is not None:
             raise ConfigError("Unfreeze takes an interval in epochs= or in steps=, not both.")
         self.stages: list[list[Any]] = [list(stage) if isinstance(stage, list | tuple) else [stage] for stage in stages]
         super().__init__(*(name for stage in self.stages for name in check_names("Unfreeze", stage)))
-        self.unit = "epochs" if steps is None else "steps"
-        self.interval = positive(self.unit, next((each for each in (steps, epochs) if each is not None), 1))
+        self.unit, interval = ("epochs", epochs) if steps is None else ("steps", steps)
+        self.interval = positive(self.unit, 1 if interval is None else interval)
         self.origin = self.released = 0
-
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "stages", "unit", "interval")
 
     def on_train_begin(self, state: State) -> None:
         held = {parameter for optimizer in state.optimizers.values() for parameter in parameters_of(optimizer)}
@@ -105,18 +109,18 @@ class Unfreeze(Freeze):
                 f"The optimizer does not hold {listed([*map(names_of(state.model).get, lacking)], 3)}, so unfreezing "
                 "would train nothing there. Make it from all of model.parameters(), frozen ones too."
             )
-        if not self._enter(state):
+        if not self._begin_fit(state):
             self.origin, self.released = state.epoch if self.unit == "epochs" else state.step, 0
         super().on_train_begin(state)
 
-    def _apply(self, state: State) -> None:
-        super()._apply(state)
+    def _freeze(self, state: State) -> None:
+        super()._freeze(state)
         for stage in self.stages[: self.released]:
-            _release(state.model, stage)
+            _unfreeze_stage(state.model, stage)
 
     def _advance(self, state: State, done: int) -> None:
         for stage in self.stages[self.released : max(done - self.origin, 0) // self.interval]:
-            _release(state.model, stage)
+            _unfreeze_stage(state.model, stage)
             self.released += 1
             state.note("unfreeze", f"{listed(stage)} can now learn")
 
@@ -127,9 +131,3 @@ class Unfreeze(Freeze):
     def on_batch_end(self, state: State) -> None:
         if self.unit == "steps" and state.settled:
             self._advance(state, state.step)
-
-
-def _release(model: nn.Module, names: Sequence[str]) -> None:
-    unfreeze(model, *names)
-    for module in _covered(model, parameters_named(model, names)):
-        module.train()

@@ -5,13 +5,11 @@
 # %% ../../nbs/callbacks/gradients.ipynb #5de2ca63
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from ..base.errors import positive
 from ..base.modules import parameters_of
-from .kit import declared, optimizers_of
+from .kit import optimizers_of, settings_from
 from ..core.callback import Callback
 from ..core.state import State
 
@@ -24,6 +22,7 @@ class ClipValue(Callback):
 
     leaves_alone = ("setup",)
     order = 100  # after the callbacks that look at the gradients, or add to them
+    settings = settings_from("limit", "phase")
 
     def __init__(
         self,
@@ -31,9 +30,6 @@ class ClipValue(Callback):
         phase: str | None = None,  # the only phase to act in; by default all
     ) -> None:
         self.limit, self.phase = positive("limit", limit, whole=False), phase
-
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "limit", "phase")
 
     def on_train_begin(self, state: State) -> None:
         optimizers_of(state, self.phase)

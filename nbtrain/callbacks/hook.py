@@ -5,11 +5,12 @@
 # %% ../../nbs/callbacks/hook.ipynb #5a9cb65e
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from ..base.errors import ConfigError
+from .kit import SavesAttributes
 from ..checkpoint.savers import CheckpointSaver
 from ..conditions import Condition, Every, takes_an_argument
 from ..core.callback import Callback, check_hook
@@ -18,16 +19,28 @@ from ..core.state import State
 # %% auto #0
 __all__ = ['Hook']
 
+# %% ../../nbs/callbacks/hook.ipynb #96fe256b
+def _act(action: Any, state: State) -> None:
+    if hasattr(action, "save"):
+        state.services.check_weights()  # no saver takes overflowed weights
+        if not state.rank or state.services.is_sharded:  # all ranks help to gather a sharded model
+            action.save(suffix=state.step)
+    elif takes_an_argument(action):
+        action(state)
+    else:
+        action()
+
 # %% ../../nbs/callbacks/hook.ipynb #996005aa
-class Hook(Callback):
+class Hook(SavesAttributes, Callback):
     "A callback that runs `actions` when `condition` is true."
 
     leaves_alone = ("setup",)
     order = 100  # after the callbacks that log what it may be watching
+    _state_keys = ("condition", "fired_at")
 
     def __init__(
         self,
-        condition: Any,  # a `Condition`, a history key, or a function
+        condition: Condition | str | Callable[..., Any],  # text is a history key
         *actions: Any,  # functions of the state, or savers
         on: str | None = None,  # the hook at which to ask; by default, whenever the condition has news
     ) -> None:
@@ -51,10 +64,9 @@ class Hook(Callback):
             self._ask(self.on, state)
 
     def _ask(self, hook: str, state: State, *_: Any) -> None:
-        if self.on is None:
-            is_cut_short = hook == "on_train_end" and state.status in ("interrupted", "failed")
-            if not state.settled or is_cut_short:
-                return
+        is_cut_short = hook == "on_train_end" and state.status in ("interrupted", "failed")
+        if self.on is None and (is_cut_short or not state.settled):
+            return
         is_true = (self.on or self.condition.due(state, hook)) and self.condition(state)
         if not (isinstance(self.condition, Every) or state.world.is_broken):  # ranks may see different values
             is_true = state.world.any("a hook's condition", is_true)
@@ -65,21 +77,3 @@ class Hook(Callback):
 
     def watches(self) -> Iterator[str]:
         return self.condition.watches()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"condition": self.condition.state_dict(), "fired_at": self.fired_at}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.condition.load_state_dict(state["condition"])
-        self.fired_at = state["fired_at"]
-
-
-def _act(action: Any, state: State) -> None:
-    if hasattr(action, "save"):
-        state.services.check_weights()  # no saver takes overflowed weights
-        if not state.rank or state.services.is_sharded:  # all ranks help to gather a sharded model
-            action.save(suffix=state.step)
-    elif takes_an_argument(action):
-        action(state)
-    else:
-        action()

@@ -11,43 +11,47 @@ from fnmatch import fnmatchcase
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ..base.compat import bare_name
 from ..base.errors import ConfigError, choose, suggest
+from ..conditions import Condition
 from ..core.callback import Callback
 from ..core.state import State
 
 # %% auto #0
-__all__ = ['check_names', 'modules_named', 'parameters_named', 'within', 'optimizers_of', 'declared', 'Part', 'Carried']
+__all__ = ['check_names', 'modules_named', 'parameters_named', 'within', 'optimizers_of', 'check_when', 'widened',
+           'settings_from', 'SavesAttributes', 'Part', 'SpansFits']
 
-# %% ../../nbs/callbacks/kit.ipynb #6465ebf7
+# %% ../../nbs/callbacks/kit.ipynb #e7d23963
 def check_names(owner: str, names: Sequence[Any]) -> tuple[str, ...]:
     "`names`, if there are any and all are text."
     if not names or not all(isinstance(name, str) for name in names):
         raise ConfigError(f'{owner} takes the names of modules, such as "encoder" or "blocks.*", not {names!r}.')
     return tuple(names)
 
-
+# %% ../../nbs/callbacks/kit.ipynb #3fe8ce2f
 def _parts(name: str) -> list[str]:
     return [part for part in bare_name(name).split(".") if part]
 
 
+def _is_match(name: str, pattern: str, deep: bool) -> bool:
+    wanted = _parts(pattern)
+    parts = _parts(name)[: len(wanted)] if deep else _parts(name)
+    return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
+
+
 def _pick(named: Mapping[str, Any], patterns: Sequence[str], model: nn.Module, deep: bool) -> list[Any]:
-    found: dict[int, Any] = {}
+    found = []
     for pattern in patterns:
-        wanted = _parts(pattern)
-        sized = (
-            name for name in named if len(_parts(name)) == len(wanted) or (deep and len(_parts(name)) > len(wanted))
-        )
-        matches = [name for name in sized if all(map(fnmatchcase, _parts(name), wanted))]
-        if not matches:
+        if not (matches := [each for name, each in named.items() if _is_match(name, pattern, deep)]):
             choices = [bare_name(name) for name, _ in model.named_modules() if _parts(name)]
             what = "parameters" if deep else "module"
             raise ConfigError(f"The model has no {what} at {pattern!r}. {suggest(pattern, choices)}")
-        found |= {id(named[name]): named[name] for name in matches}
-    return list(found.values())
+        found += matches
+    return list(dict.fromkeys(found))
 
 
 def modules_named(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
@@ -74,9 +78,42 @@ def optimizers_of(state: State, phase: str | None) -> dict[str, Optimizer]:
     return state.optimizers if phase is None else {choose("phase", phase, state.optimizers): state.optimizers[phase]}
 
 
-def declared(callback: Any, *names: str) -> dict[str, Any]:
-    "The attributes `names`, for a `settings` method."
-    return {name: getattr(callback, name) for name in names}
+def check_when(when: Any, example: str) -> Condition | None:
+    "`when`, if it is a condition or `None`."
+    if when is not None and not isinstance(when, Condition):
+        raise ConfigError(f"when= takes a condition, such as {example}, not {when!r}.")
+    return when
+
+# %% ../../nbs/callbacks/kit.ipynb #e4c5f990
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    "`tensor`, in at least 32 bits."
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+# %% ../../nbs/callbacks/kit.ipynb #604ecea7
+def settings_from(*names: str) -> Callable[[Any], dict[str, Any]]:
+    "A `settings` method that gives the attributes `names`."
+
+    def settings(self: Any) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+    return settings
+
+
+class SavesAttributes:
+    "Keeps the attributes `_state_keys` in checkpoints."
+
+    _state_keys: tuple[str, ...] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in self._state_keys}
+        return {name: each.state_dict() if isinstance(each, Condition) else each for name, each in own.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in self._state_keys:
+            if isinstance(own := getattr(self, name), Condition):
+                own.load_state_dict(state[name])
+            else:
+                setattr(self, name, state[name])
 
 # %% ../../nbs/callbacks/kit.ipynb #08efb8e0
 class Part(Callback):
@@ -93,26 +130,24 @@ class Part(Callback):
         self.callback_name, self.order = name, order
         vars(self).update(methods)
 
-# %% ../../nbs/callbacks/kit.ipynb #3b72b68f
-class Carried:
-    "Keeps the attributes named in `memory` in checkpoints, and for a fit that follows on from the last."
+# %% ../../nbs/callbacks/kit.ipynb #6785185b
+class SpansFits(SavesAttributes):
+    "Keeps its state for a fit that starts where the last one ended."
 
-    memory: tuple[str, ...] = ()
-    _left_at: int | None = None
+    _ended_at: int | None = None
     _state: State | None = None  # of the fit that is running
 
-    def _enter(self, state: State) -> bool:
-        "Call it in `on_train_begin`. Tells whether this fit follows on."
+    def _begin_fit(self, state: State) -> bool:
+        "Call it in `on_train_begin`. Tells whether this fit continues the last."
         self._state = state
-        return self._left_at == state.step
+        return self._ended_at == state.step
 
-    def _leave(self, state: State) -> None:
-        "Call it in `on_train_end`."
-        self._left_at, self._state = state.step, None
+    def on_train_end(self, state: State) -> None:
+        self._ended_at, self._state = state.step, None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._state.step if self._state else self._left_at, **declared(self, *self.memory)}
+        return {"step": self._state.step if self._state else self._ended_at, **super().state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._left_at = state["step"]
-        vars(self).update({name: state[name] for name in self.memory})
+        self._ended_at = state["step"]
+        super().load_state_dict(state)

@@ -8,7 +8,9 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
+from operator import gt, lt
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from ..base.devices import read
 from ..base.errors import ConfigError, listed, positive, suggest
 from ..base.modules import parameters_of
 from ..base.shards import whole
-from .kit import check_names, modules_named
+from .kit import check_names, modules_named, widened
 from ..checks import arrays
 from ..core.callback import Callback
 from ..core.history import History, Series
@@ -54,32 +56,29 @@ def activation_stats(module: nn.Module, output: torch.Tensor, unit_dim: int) -> 
 
 def _norm(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     dense = [each.coalesce().values() if each.is_sparse else each for each in tensors]
-    return whole(torch.nn.utils.get_total_norm([each.float() if each.element_size() < 4 else each for each in dense]))
+    return whole(torch.nn.utils.get_total_norm([widened(each) for each in dense]))
 
 # %% ../../nbs/callbacks/layer_stats.ipynb #e1be75f7
 _RULES = (
-    ("dead", 0.5, "Most units are dead or saturated in {}. Lower the rate, or normalise what goes into them."),
-    ("std", 100, "Activations are very large in {}. Normalise the inputs, add a normalisation, or lower the rate."),
-    ("std", 1e-4, "Activations have all but vanished in {}. Check the initialisation, or add a normalisation."),
-    ("gradient", 1e3, "Gradients are very large in {}. Set clip=1.0, or normalise the inputs and targets."),
-    ("gradient", 1e-7, "Almost no gradient reaches {}. Look for dead units or a long chain of sigmoids after it."),
-    ("update", 0.1, "Each step changes much of the weights of {}. Lower the rate."),
-    ("update", 1e-7, "The weights of {} hardly move. Raise the rate, and see that the optimizer holds them."),
+    ("dead", gt, 0.5, "Most units are dead or saturated in {}. Lower the rate, or normalise what goes into them."),
+    ("std", gt, 100, "Activations are very large in {}. Normalise the inputs, add a normalisation, or lower the rate."),
+    ("std", lt, 1e-4, "Activations have all but vanished in {}. Check the initialisation, or add a normalisation."),
+    ("gradient", gt, 1e3, "Gradients are very large in {}. Set clip=1.0, or normalise the inputs and targets."),
+    ("gradient", lt, 1e-7, "Almost no gradient reaches {}. Look for dead units or a long chain of sigmoids after it."),
+    ("update", gt, 0.1, "Each step changes much of the weights of {}. Lower the rate."),
+    ("update", lt, 1e-7, "The weights of {} hardly move. Raise the rate, and see that the optimizer holds them."),
 )
 
 
 def findings_of(series: Mapping[str, Mapping[str, Sequence[float]]]) -> Iterator[str]:
     "What is amiss, in words, given each statistic's series by layer."
-    for key, limit, words in _RULES:
+    for key, is_beyond, limit, words in _RULES:
         recent = {layer: statistics.median(values[-5:]) for layer, values in series.get(key, {}).items()}
-        bad = {layer: value for layer, value in recent.items() if (value < limit if limit < 0.01 else value > limit)}
-        shown = [
-            f"{layer} ({value:.0%})" if key == "dead" else f"{layer} ({value:.2g})" for layer, value in bad.items()
-        ]
-        if shown:
-            yield words.format(f"layer{'s' * (len(shown) > 1)} {listed(shown, 4)}")
+        form = ".0%" if key == "dead" else ".2g"
+        if bad := [f"{layer} ({value:{form}})" for layer, value in recent.items() if is_beyond(value, limit)]:
+            yield words.format(f"{'layers' if len(bad) > 1 else 'layer'} {listed(bad, 4)}")
 
-# %% ../../nbs/callbacks/layer_stats.ipynb #c31efffb
+# %% ../../nbs/callbacks/layer_stats.ipynb #c6d0df49
 _TITLES = {
     "mean": "activation mean",
     "std": "activation deviation",
@@ -89,13 +88,19 @@ _TITLES = {
 }
 
 
-def _figure(series: Mapping[str, Mapping[str, Series]], layers: Sequence[str]) -> Figure:
+def _curve(series: Series, label: str) -> Curve:
+    steps, _, means, _ = thin(series)
+    return Curve(steps, means, 0, "line" if len(steps) > 1 else "dots", label)
+
+# %% ../../nbs/callbacks/layer_stats.ipynb #c31efffb
+def _figure(series: Mapping[str, Mapping[str, Series]]) -> Figure:
     from matplotlib import colormaps
     from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
     from nbtrain.display.plots import grid, number_label
 
     shown = {key: by_layer for key, by_layer in series.items() if by_layer}
+    layers = list(dict.fromkeys(layer for by_layer in shown.values() for layer in by_layer))
     labels = {layer: f"layer {layer}" if layer.isdigit() else layer for layer in layers[:: math.ceil(len(layers) / 8)]}
     colours = dict(zip(layers, colormaps["viridis"](np.linspace(0.15, 0.9, len(layers)))))
     curves = {key: [_curve(own, labels.get(layer, "")) for layer, own in shown[key].items()] for key in shown}
@@ -115,25 +120,16 @@ def _figure(series: Mapping[str, Mapping[str, Series]], layers: Sequence[str]) -
             axes.yaxis.set_minor_locator(NullLocator())
     return plot
 
-
-def _curve(series: Series, label: str) -> Curve:
-    steps, _, means, _ = thin(series)
-    return Curve(steps, means, 0, "line" if len(steps) > 1 else "dots", label)
-
-# %% ../../nbs/callbacks/layer_stats.ipynb #0ad6ab49
-def _chosen(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, tuple[nn.Module, list[nn.Parameter]]]:
+# %% ../../nbs/callbacks/layer_stats.ipynb #369bf586
+def _layers_to_watch(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, tuple[nn.Module, list[Any]]]:
     modules = {bare_name(name) or "model": module for name, module in model.named_modules()}
     if patterns is None:
-        own = {name: (module, [*module.parameters(recurse=False)]) for name, module in modules.items()}
-        return {
-            name: (module, weights)
-            for name, (module, weights) in own.items()
-            if weights or not table_of(module, "modules")
-        }
+        layers = {name: (each, [*each.parameters(recurse=False)]) for name, each in modules.items()}
+        return {name: (each, own) for name, (each, own) in layers.items() if own or not table_of(each, "modules")}
     named = set(modules_named(model, patterns))
-    return {name: (module, [*module.parameters()]) for name, module in modules.items() if module in named}
+    return {name: (each, [*each.parameters()]) for name, each in modules.items() if each in named}
 
-
+# %% ../../nbs/callbacks/layer_stats.ipynb #393f7084
 class LayerStats(Callback):
     "Samples each layer's activations, gradients and updates."
 
@@ -149,10 +145,10 @@ class LayerStats(Callback):
         self.layers = None if names is None else check_names("LayerStats(layers=...)", names)
         self.history = History()  # by "key/layer"
         self._watched: dict[str, tuple[nn.Module, list[nn.Parameter]]] = {}
-        self._handles: list[Any] = []
-        self._before: dict[str, list[tuple[nn.Parameter, torch.Tensor]]] = {}
+        self._hooks = ExitStack()
+        self._old_weights: dict[str, list[tuple[nn.Parameter, torch.Tensor]]] = {}
         self._sample: dict[str, torch.Tensor] = {}
-        self._is_good = self._channels_first = False
+        self._has_gradients = self._channels_first = False
 
     def __getitem__(self, key: str) -> dict[str, Series]:
         "The series of one statistic, by layer."
@@ -168,25 +164,25 @@ class LayerStats(Callback):
         "Each statistic against the step."
         if not self.history:
             raise ConfigError("LayerStats has nothing to plot yet. Pass it to a fit: fit(..., callbacks=[stats]).")
-        series = {key: self[key] for key in _TITLES}
-        return _figure(series, [*dict.fromkeys(layer for by_layer in series.values() for layer in by_layer)])
+        return _figure({key: self[key] for key in _TITLES})
 
     def panel(self, state: State) -> Figure | None:
         return self.plot() if self.history else None
 
     def on_train_begin(self, state: State) -> None:
-        self.history, self._watched = History(), _chosen(state.model, self.layers)
+        self.history, self._watched = History(), _layers_to_watch(state.model, self.layers)
 
     def _is_due(self, state: State) -> bool:
         return state.training and (state.step - state.first_step) % self.every == 0
 
     def on_batch_begin(self, state: State, batch: Any) -> None:
-        self._unhook()
-        for name, (module, _) in self._watched.items() if self._is_due(state) else ():
-            if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
-                self._handles.append(module.register_forward_hook(partial(self._see, name)))
+        self._hooks.close()
+        if self._is_due(state):
+            for name, (module, _) in self._watched.items():
+                if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
+                    self._hooks.enter_context(module.register_forward_hook(partial(self._record_output, name)))
 
-    def _see(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    def _record_output(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if isinstance(module, (nn.Linear, *_CHANNELS_FIRST)):
             self._channels_first = not isinstance(module, nn.Linear)
         tensors = (each for _, each in arrays(output) if isinstance(each, torch.Tensor) and each.is_floating_point())
@@ -195,42 +191,39 @@ class LayerStats(Callback):
             stats = activation_stats(module, first, unit_dim=1 if self._channels_first else -1)
             self._sample |= {f"{key}/{name}": value for key, value in stats.items()}
 
-    def _unhook(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
     def after_losses(self, state: State, losses: dict[str, Any]) -> None:
-        self._unhook()
+        self._hooks.close()
 
     def after_backward(self, state: State) -> None:
         if not self._is_due(state):
             return
-        self._is_good = True
+        self._has_gradients = True
         # With phases, a loss may reach parameters that are not its own to train.
         trained = set(parameters_of(state.optimizer)) if state.phase else None
         for name, (_, parameters) in self._watched.items():
             if own := [p for p in parameters if p.grad is not None and (trained is None or p in trained)]:
                 self._sample[f"gradient/{name}"] = _norm([p.grad for p in own if p.grad is not None])
-                self._before[name] = [(p, p.detach().clone()) for p in own]
+                self._old_weights[name] = [(p, p.detach().clone()) for p in own]
 
     def after_step(self, state: State) -> None:
-        for name, pairs in self._before.items():
+        for name, pairs in self._old_weights.items():
             size = torch.maximum(_norm([old for _, old in pairs]), _norm([p.detach() for p, _ in pairs]))
             change = _norm([old.sub_(p.detach()) for p, old in pairs])
             self._sample[f"update/{name}"] = change / size.clamp_min(1e-30)
-        self._before = {}
+        self._old_weights = {}
 
     def on_batch_end(self, state: State) -> None:
-        self._before = {}
+        self._old_weights = {}
         if state.settled and self._sample:
-            for key, value in zip(self._sample, read([*self._sample.values()])) if self._is_good else ():
-                if math.isfinite(value):  # a mask's infinity has no mean
-                    self.history.add(key, state.step, value)
-            self._sample, self._is_good = {}, False
+            if self._has_gradients:  # a dropped step has none
+                for key, value in zip(self._sample, read([*self._sample.values()])):
+                    if math.isfinite(value):  # a mask's infinity has no mean
+                        self.history.add(key, state.step, value)
+            self._sample, self._has_gradients = {}, False
 
     def on_train_end(self, state: State) -> None:
-        self._unhook()
-        self._watched, self._before, self._sample, self._is_good = {}, {}, {}, False
+        self._hooks.close()
+        self._watched, self._old_weights, self._sample, self._has_gradients = {}, {}, {}, False
         if state.status in ("finished", "stopped") and (findings := self.findings()):
             state.note("layers", " ".join(findings))
 

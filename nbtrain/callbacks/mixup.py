@@ -5,24 +5,46 @@
 # %% ../../nbs/callbacks/mixup.ipynb #048907c2
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ..base.errors import ConfigError, positive
 from ..base.tree import leaves, map_leaves, outline
-from .kit import Part, declared
+from .kit import Part, settings_from
 from ..core.callback import CallbackGroup
 from ..core.state import State
-from ..engine.forward import is_row, target_of
+from ..engine.forward import target_of
 
 # %% auto #0
 __all__ = ['Mixup']
 
+# %% ../../nbs/callbacks/mixup.ipynb #506ece88
+def _blended(batch: Any, inputs: Sequence[torch.Tensor], share: float, partners: torch.Tensor) -> Any:
+    def blend(leaf: Any) -> Any:
+        return share * leaf + (1 - share) * leaf[partners] if any(leaf is each for each in inputs) else leaf
+
+    mixed, targets = map_leaves(blend, batch), target_of(batch)
+    if target_of(mixed) is targets:
+        return mixed
+    # In an autoencoder's batch the target is the very tensor that is the input.
+    return {**mixed, "labels": targets} if isinstance(mixed, Mapping) else (*mixed[:-1], targets)
+
+
+def _inputs_to_blend(batch: Any) -> list[torch.Tensor]:
+    "The floating-point inputs that have a row for each target."
+    if not isinstance(targets := target_of(batch), torch.Tensor):
+        return []
+    inputs = {key: batch[key] for key in batch if key != "labels"} if isinstance(batch, Mapping) else batch[:-1]
+    floats = [leaf for _, leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
+    return [each for each in floats if each.shape[:1] == targets.shape[:1]]
+
 # %% ../../nbs/callbacks/mixup.ipynb #4f14fecb
 class Mixup(CallbackGroup):
     "Blends the samples of each training batch in pairs."
+
+    settings = settings_from("alpha", "loss")
 
     def __init__(
         self,
@@ -37,9 +59,6 @@ class Mixup(CallbackGroup):
             Part("Mixup", -100, after_losses=self._mix_losses),  # before anything is added to the loss
         )
 
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "alpha", "loss")
-
     def _check(self, state: State) -> None:
         if self.loss is None and state.loss_fn is None:
             raise ConfigError("Mixup needs the loss, and this trainer has none. Give it: Mixup(loss=F.cross_entropy).")
@@ -48,22 +67,16 @@ class Mixup(CallbackGroup):
         self._blend = None
         if not state.training:
             return None
-        targets, inputs = target_of(batch), _inputs(batch)
-        floats = [leaf for _, leaf in leaves(inputs) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
-        if not isinstance(targets, torch.Tensor) or not any(each.shape[:1] == targets.shape[:1] for each in floats):
+        if not (inputs := _inputs_to_blend(batch)):
             raise ConfigError(
                 'Mixup needs floating-point inputs and a tensor of targets, as (*inputs, target) or with "labels". '
                 f"This batch is {outline(batch)}."
             )
+        targets = target_of(batch)
         share, partners = float(self._beta.sample()), torch.randperm(len(targets)).to(targets.device)
         share = max(share, 1 - share)
-
-        def blended(leaf: Any) -> Any:
-            is_input = any(leaf is each for each in floats) and leaf.shape[:1] == targets.shape[:1]
-            return share * leaf + (1 - share) * leaf[partners] if is_input else leaf
-
-        self._blend, mixed = (share, targets[partners]), map_leaves(blended, batch)
-        return _with_targets(mixed, targets)
+        self._blend = share, targets[partners]
+        return _blended(batch, inputs, share, partners)
 
     def _mix_losses(self, state: State, losses: dict[str, Any]) -> dict[str, Any] | None:
         blend, self._blend = self._blend, None
@@ -75,18 +88,3 @@ class Mixup(CallbackGroup):
         other = other if isinstance(other, Mapping) else {"loss": other}
         shared = [name for name in losses if name in other and name != "weight"]
         return losses | {name: share * losses[name] + (1 - share) * other[name] for name in shared}
-
-
-def _inputs(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return {key: value for key, value in batch.items() if key != "labels"}
-    return batch[:-1] if is_row(batch) else ()
-
-
-def _with_targets(batch: Any, targets: torch.Tensor) -> Any:
-    # In an autoencoder's batch the target is the very tensor that is the input.
-    if target_of(batch) is targets:
-        return batch
-    if isinstance(batch, Mapping):
-        return {**batch, "labels": targets}
-    return (*batch[:-1], targets)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,15 @@ from ..base.errors import ConfigError, listed, warn
 from ..base.modules import parameters_of
 from ..base.shards import common
 from ..base.tree import batch_size, leaves, outline
-from .kit import check_names, declared, modules_named, optimizers_of, parameters_named, within
+from nbtrain.callbacks.kit import (
+    check_names,
+    modules_named,
+    optimizers_of,
+    parameters_named,
+    settings_from,
+    widened,
+    within,
+)
 from ..core.callback import Callback
 from ..core.state import State
 from ..core.tally import scalar
@@ -25,11 +34,12 @@ from ..engine.forward import is_summed
 # %% auto #0
 __all__ = ['Penalty', 'WeightPenalty', 'ActivationPenalty']
 
-# %% ../../nbs/callbacks/penalties.ipynb #07ddc5de
+# %% ../../nbs/callbacks/penalties.ipynb #e6382fb7
 class Penalty(Callback):
     "Adds `function(model)` to the training loss."
 
     leaves_alone = ("setup",)
+    settings = settings_from("function", "phase")
 
     def __init__(
         self,
@@ -40,21 +50,18 @@ class Penalty(Callback):
         if not callable(function) or name in ("loss", "weight"):
             raise ConfigError('Penalty takes a function of the model, and a name other than "loss" and "weight".')
         self.function, self.name, self.phase = function, name, phase
-        self._is_paid = False  # in this step
-        self._ready_for: str | None = None
-
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "function", "phase")
+        self._is_added = False  # to a loss of this step
+        self._prepared_for: str | None = None
 
     def on_train_begin(self, state: State) -> None:
         self._prepare(state)
 
     def _prepare(self, state: State) -> None:
         optimizers_of(state, self.phase)
-        self._is_paid, self._ready_for = False, state.plan.id
+        self._is_added, self._prepared_for = False, state.plan.id
 
     def _applies(self, state: State) -> bool:
-        if state.training and self._ready_for != state.plan.id:  # in `lr_find`, which is no fit and does not begin
+        if state.training and self._prepared_for != state.plan.id:  # in `lr_find`, which is no fit and does not begin
             self._prepare(state)
         return state.training and self.phase in (None, state.phase or "main")
 
@@ -69,29 +76,33 @@ class Penalty(Callback):
         amount = common(amount)
         logged = losses | {self.name: losses.get(self.name, 0) + amount}
         # The batches of a step are averaged, unless the loss is a sum.
-        is_due = not (self._is_paid and is_summed(state.loss_fn))
+        is_due = not (self._is_added and is_summed(state.loss_fn))
         return logged | {"loss": losses["loss"] + amount} if is_due else logged
 
     def on_backward_begin(self, state: State) -> None:
-        self._is_paid = True
+        self._is_added = True
 
     def on_batch_end(self, state: State) -> None:
-        self._is_paid = self._is_paid and not state.settled
+        if state.settled:
+            self._is_added = False
 
-# %% ../../nbs/callbacks/penalties.ipynb #32fe79f0
-def _norms(l1: float, l2: float, tensor: torch.Tensor) -> Any:
-    size = tensor.float().abs() if tensor.element_size() < 4 else tensor.abs()
+# %% ../../nbs/callbacks/penalties.ipynb #ab939379
+def _norms(l1: float, l2: float, tensor: torch.Tensor) -> Any:  # stored settings hold this name
+    size = widened(tensor).abs()
     return sum(strength * (size**power).sum() for power, strength in ((1, l1), (2, l2)) if strength)
 
 
-def _measure(owner: str, l1: float, l2: float, function: Any) -> Callable[[torch.Tensor], Any]:
-    if bool(within("l1", l1, 0) + within("l2", l2, 0)) == callable(function):
+def _penalty_function(owner: str, l1: float, l2: float, function: Any) -> Callable[[torch.Tensor], Any]:
+    has_strength = within("l1", l1, 0) + within("l2", l2, 0) > 0
+    if has_strength == callable(function):
         raise ConfigError(f"{owner} takes either a strength, as l1= or l2=, or a function= of one tensor.")
     return function or partial(_norms, l1, l2)
 
-
+# %% ../../nbs/callbacks/penalties.ipynb #e51943d5
 class WeightPenalty(Penalty):
     "Penalises large weights."
+
+    settings = settings_from("names", "function", "biases", "phase")
 
     def __init__(
         self,
@@ -103,12 +114,9 @@ class WeightPenalty(Penalty):
         name: str = "penalty",  # in the history
         phase: str | None = None,  # the only phase to penalise; by default all
     ) -> None:
-        super().__init__(_measure("WeightPenalty", l1, l2, function), name, phase)
+        super().__init__(_penalty_function("WeightPenalty", l1, l2, function), name, phase)
         self.names, self.biases = check_names("WeightPenalty", names or [""]), biases
         self._chosen: list[Any] = []
-
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "names", "function", "biases", "phase")
 
     def _prepare(self, state: State) -> None:
         super()._prepare(state)
@@ -119,8 +127,8 @@ class WeightPenalty(Penalty):
 
     def _amount(self, state: State) -> Any:
         held = set(parameters_of(state.optimizer))
-        paying = [each for each in self._chosen if each.requires_grad and each in held]
-        amounts = [self.function(each) for each in paying if self.biases or each.ndim > 1]
+        trained = [each for each in self._chosen if each.requires_grad and each in held]
+        amounts = [self.function(each) for each in trained if self.biases or each.ndim > 1]
         return sum(amounts) if amounts else None
 
 # %% ../../nbs/callbacks/penalties.ipynb #8668f01f
@@ -128,6 +136,7 @@ class ActivationPenalty(Penalty):
     "Penalises large outputs of the modules `names`."
 
     leaves_alone = ("setup",)
+    settings = settings_from("names", "function", "phase")
 
     def __init__(
         self,
@@ -138,50 +147,47 @@ class ActivationPenalty(Penalty):
         name: str = "penalty",  # in the history
         phase: str | None = None,  # the only phase to penalise; by default all
     ) -> None:
-        super().__init__(_measure("ActivationPenalty", l1, l2, function), name, phase)
-        self.names, self._is_own = check_names("ActivationPenalty", names), function is not None
+        super().__init__(_penalty_function("ActivationPenalty", l1, l2, function), name, phase)
+        self.names, self._is_custom = check_names("ActivationPenalty", names), function is not None
         self._modules: Sequence[torch.nn.Module] = ()
-        self._handles: list[Any] = []
+        self._hooks = ExitStack()
         self._outputs: list[torch.Tensor] = []
         self._has_seen: bool | None = None  # an output, once a training batch has run
 
     def on_backward_begin(self, state: State) -> None:
-        "Each batch pays for its own activations."
-
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "names", "function", "phase")
+        "The penalty is added for every batch, as each has its own activations."
 
     def _prepare(self, state: State) -> None:
         super()._prepare(state)
         self._modules, self._has_seen = modules_named(state.model, self.names), None
 
     def on_batch_begin(self, state: State, batch: Any) -> None:
-        self._let_go()
+        self._take_outputs()
         if self._applies(state):
-            self._handles = [module.register_forward_hook(self._keep) for module in self._modules]
+            for module in self._modules:
+                self._hooks.enter_context(module.register_forward_hook(self._record_output))
 
-    def _keep(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+    def _record_output(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         floats = (leaf for _, leaf in leaves(output) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point())
         if torch.is_grad_enabled() and (first := next(floats, None)) is not None:
             self._outputs.append(first.clone())  # the next layer may work in place
 
-    def _let_go(self) -> list[torch.Tensor]:
-        for handle in self._handles:
-            handle.remove()
-        outputs, self._outputs, self._handles = self._outputs, [], []
+    def _take_outputs(self) -> list[torch.Tensor]:
+        self._hooks.close()
+        outputs, self._outputs = self._outputs, []
         return outputs
 
     def _amount(self, state: State) -> Any:
-        outputs = self._let_go()
+        outputs = self._take_outputs()
         self._has_seen = self._has_seen or bool(outputs)
         if not outputs:
             return None
         total = sum(map(self.function, outputs))
-        return (
-            total if self._is_own or is_summed(state.loss_fn) else total / batch_size(state.batch, len(state.samples))
-        )
+        if self._is_custom or is_summed(state.loss_fn):
+            return total
+        return total / batch_size(state.batch, len(state.samples))
 
     def on_train_end(self, state: State) -> None:
-        self._let_go()
+        self._take_outputs()
         if state.status == "finished" and self._has_seen is False:
             warn(f"ActivationPenalty did nothing: {listed(self.names)} never ran in training.")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from functools import partial, update_wrapper
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -24,22 +25,18 @@ from ..core.state import State
 __all__ = ['recomputing', 'Recompute']
 
 # %% ../../nbs/callbacks/recompute.ipynb #e474209b
-_COMPILER_COUNTS_ONCE = (
-    torch.__version__ >= "2.13"
-)  # 2.6 counts a recomputed batch twice; this is the first seen not to
+# Compiled, torch 2.6 counts a recomputed batch twice. This is the first version that was seen not to.
+_COMPILER_COUNTS_ONCE = torch.__version__ >= "2.13"
 
 
-class _SecondPass:
-    "Undoes what the second forward pass does to running statistics. There may be a third."
-
-    def __init__(self, module: nn.Module) -> None:
-        self.buffers = Buffers(module)
+class _SecondPass(Buffers):
+    "Undoes what the second forward pass does to running statistics. It can be entered again, for a third."
 
     def __enter__(self) -> None:
-        self.buffers.remember()
+        self.remember()
 
     def __exit__(self, *_: Any) -> None:
-        self.buffers.put_back()
+        self.put_back()
 
 
 def _checkpointed(norms: nn.Module, forward: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
@@ -57,7 +54,7 @@ def _checkpointed(norms: nn.Module, forward: Callable[..., Any], /, *inputs: Any
         lambda *every: forward(*every[: len(inputs)], **options), *inputs, *tensors, use_reentrant=False, **extra
     )
 
-
+# %% ../../nbs/callbacks/recompute.ipynb #75b64e50
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         for member in module.children():
@@ -66,27 +63,20 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        undo.callback(delattr, owner, name)
-    setattr(owner, name, value)
-
-
 def recomputing(model: nn.Module, *names: str) -> ExitStack:
     "Make the modules `names` of `model` recompute their activations, until the result is closed or leaves its `with`."
     named, undo = modules_named(model, check_names("recomputing", names)), ExitStack()
     for block in dict.fromkeys(block for module in named for block in _blocks(module)):
         if getattr(block.forward, "func", None) is not _checkpointed:
             norms = nn.ModuleList(part for part in block.modules() if isinstance(part, NORMS_WITH_STATISTICS))
-            _set(undo, block, "forward", update_wrapper(partial(_checkpointed, norms, block.forward), block.forward))
+            forward = update_wrapper(partial(_checkpointed, norms, block.forward), block.forward)
+            undo.enter_context(patch.object(block, "forward", forward))
     for config in (getattr(module, "config", None) for module in model.modules()):
         if getattr(config, "use_cache", False):
-            _set(undo, config, "use_cache", False)
+            undo.enter_context(patch.object(config, "use_cache", False))
     return undo
 
-
+# %% ../../nbs/callbacks/recompute.ipynb #abde4885
 class Recompute(Callback):
     "Keeps no activations inside the modules `names` during a fit, and computes them again in the backward pass."
 

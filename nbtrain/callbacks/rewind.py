@@ -7,25 +7,25 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from ..base.errors import ConfigError, NonFiniteError, counted, positive, warn
-from .kit import declared
+from ..base.errors import ConfigError, NonFiniteError, counted, first_line, positive, warn
+from .kit import SavesAttributes, settings_from
 from ..core.callback import Callback
 from ..core.state import State
 
 # %% auto #0
-__all__ = ['height', 'Rewind']
+__all__ = ['spike_height', 'Rewind']
 
 # %% ../../nbs/callbacks/rewind.ipynb #d790f4f0
 _CALM, _LAG, _FEWEST = 100, 10, 5
 
 
-def height(losses: Sequence[float], first: float) -> tuple[float, float]:
+def spike_height(losses: Sequence[float], first: float) -> tuple[float, float]:
     "How far the last of `losses` stand above the calm level, and that level. `first` is the fit's first loss."
     calm = losses[: max(_FEWEST, len(losses) - _LAG)]
     level, latest = statistics.median(calm[-20:]), losses[len(calm) :][-3:]
@@ -36,18 +36,20 @@ def height(losses: Sequence[float], first: float) -> tuple[float, float]:
     return sum(loss - level for loss in latest) / 3 / unit, level
 
 # %% ../../nbs/callbacks/rewind.ipynb #a7a60bab
-class Rewind(Callback):
+class Rewind(SavesAttributes, Callback):
     "On a loss spike or a step that is not finite, goes back to a recent good state and carries on."
 
     leaves_alone = ("setup",)
     order = -100  # so that other callbacks never meet the spoiled weights at the end of a step
+    settings = settings_from("times", "every", "lr_factor", "spike")
+    _state_keys = ("count", "kept", "losses", "first", "kept_at", "has_warned")
 
     def __init__(
         self,
         times: int = 3,  # the most rewinds in one fit
         every: int = 25,  # steps between the states that are kept
         lr_factor: float = 0.5,  # multiplies the rate at each rewind, until the fit ends; 1 leaves it
-        spike: float | None = 3.0,  # the `height` of a spike; with None, only what is not finite counts
+        spike: float | None = 3.0,  # the `spike_height` to act on; with None, only what is not finite counts
     ) -> None:
         self.times, self.every = positive("times", times), positive("every", every)
         self.lr_factor = positive("lr_factor", lr_factor, whole=False)
@@ -64,12 +66,9 @@ class Rewind(Callback):
         self.kept_at = 0
         self.has_warned = False
 
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "times", "every", "lr_factor", "spike")
-
     def on_train_begin(self, state: State) -> None:
         self._reset()
-        self._keep(state)
+        self._take_snapshot(state)
 
     def on_nonfinite(self, state: State, error: NonFiniteError) -> bool:
         return self._rewind_from(state, error)
@@ -77,14 +76,14 @@ class Rewind(Callback):
     def on_batch_end(self, state: State) -> None:
         if not state.settled:
             return
-        trouble = self._trouble(state)
+        trouble = self._find_trouble(state)
         is_due = not self.kept or state.step - self.kept_at >= self.every
         if trouble and self._may_rewind():
             self._rewind(state, trouble)
         elif trouble and not self.has_warned:
             self.has_warned = True
-            state.note("spike", f"{trouble} {self._used_up()}")
-            warn(f"At step {state.step}: {state.events[-1]['message']}")
+            state.note("spike", message := f"{trouble} {self._exhausted_message()}")
+            warn(f"At step {state.step}: {message}")
         elif not trouble and (is_due or state.epoch_done or state.step == state.total_steps):
             try:
                 state.services.check_weights()  # before a kept state, or a validation, meets an overflowed update
@@ -93,29 +92,29 @@ class Rewind(Callback):
                     raise
             else:
                 if is_due:
-                    self._keep(state)
+                    self._take_snapshot(state)
 
     def on_train_end(self, state: State) -> None:
         if state.status in ("finished", "stopped"):
             self.kept = []
 
-    def _trouble(self, state: State) -> str:
+    def _find_trouble(self, state: State) -> str:
         for phase in state.optimizers:
             prefix = f"{phase}/" if f"step/{phase}/loss" in state.history else ""
             series = state.history.get(key := f"step/{prefix}loss")
             if not series or series.steps[-1] != state.step:
                 continue
             if not math.isfinite(loss := series[-1]):
-                if state.plan.on_nonfinite == "ignore":  # the guard is off, so it has not spoken
+                if state.plan.on_nonfinite == "ignore":  # the guard is off, so it has not reported this
                     return f"The loss was {loss}."
             elif self.spike and not state.services.was_skipped(phase):
                 losses = self.losses[key] = [*self.losses.get(key, [])[-_CALM - _LAG :], loss]
-                high, level = height(losses, self.first.setdefault(key, loss))
+                high, level = spike_height(losses, self.first.setdefault(key, loss))
                 if high > self.spike:
                     return f"The {prefix}loss rose from {level:.3g} to {max(losses[-3:]):.3g}."
         return ""
 
-    def _keep(self, state: State) -> None:
+    def _take_snapshot(self, state: State) -> None:
         if not any(map(is_lazy, state.model.parameters())):
             self.kept, self.kept_at = self.kept[-1:], state.step
             self.kept.append({"step": state.step, "snapshot": state.snapshot(), "losses": dict(self.losses)})
@@ -123,16 +122,15 @@ class Rewind(Callback):
     def _may_rewind(self) -> bool:
         return bool(self.kept) and self.count < self.times
 
-    def _used_up(self) -> str:
-        return (
-            f"Rewind has gone back {counted(self.count, 'time')}, and may not again: lower the rate, or raise times=."
-        )
+    def _exhausted_message(self) -> str:
+        times = counted(self.count, "time")
+        return f"Rewind has gone back {times}, and may not again: lower the rate, or raise times=."
 
     def _rewind_from(self, state: State, error: NonFiniteError) -> bool:
         if may := self._may_rewind():
-            self._rewind(state, error.message.partition("\n")[0])
+            self._rewind(state, first_line(error))
         elif self.kept:
-            error.message += f"\n{self._used_up()}"
+            error.message += f"\n{self._exhausted_message()}"
         return may
 
     def _rewind(self, state: State, why: str) -> None:
@@ -140,11 +138,5 @@ class Rewind(Callback):
         state.restore(good["snapshot"])
         self.count, self.kept_at, self.losses = self.count + 1, state.step, dict(good["losses"])
         scale = state.lr_scale["Rewind"] = self.lr_factor**self.count
-        rate = f", at {scale:g} times the rate" * (scale != 1)
+        rate = "" if scale == 1 else f", at {scale:g} times the rate"
         state.note("rewind", f"{why} Went back to step {good['step']}{rate} (rewind {self.count} of {self.times}).")
-
-    def state_dict(self) -> dict[str, Any]:
-        return declared(self, "count", "kept", "losses", "first", "kept_at", "has_warned")
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(state)

@@ -5,165 +5,199 @@
 # %% ../../nbs/callbacks/shadow.ipynb #4764eff7
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import swa_utils
 
+from ..base import rng
 from ..base.compat import BATCH_NORMS, NORMS_WITH_STATISTICS, copy_all
 from ..base.errors import ConfigError, positive
 from ..base.modules import parameters_of
+from ..base.preserve import Buffers
 from ..base.shards import like, local
-from .kit import Carried, Part, declared
-from .norms import measure_norms, statistics_of
+from .kit import Part, SpansFits, settings_from, widened
 from ..core.callback import CallbackGroup, Order
 from ..core.state import State
 from ..data import make_feed
+from ..data.feed import Feed
+from ..engine.overflow import learned_by, nonfinite_counts
 
 # %% auto #0
-__all__ = ['Average']
+__all__ = ['statistics_of', 'measure_norms', 'Average']
 
-# %% ../../nbs/callbacks/shadow.ipynb #33574ec4
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().float() if tensor.element_size() < 4 else tensor.detach()
+# %% ../../nbs/callbacks/shadow.ipynb #799411ec
+class _StandIn(nn.Module):
+    def __init__(self, state: State, norms: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.state, self.norms = state, nn.ModuleList(norms)
+        self.before = Buffers(self.norms)
+
+    def forward(self, loaded: Any) -> None:
+        self.before.remember()
+        self.state.services.forward(self.state, loaded)
+        if nonfinite_counts(learned_by(self.norms, {})):  # a batch that the guard would drop
+            self.before.put_back()
+
+# %% ../../nbs/callbacks/shadow.ipynb #348aab1e
+def statistics_of(norms: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    "The running statistics of `norms`, by their names in the model."
+    kinds = ("running_mean", "running_var")
+    return {f"{name}.{kind}".lstrip("."): getattr(norm, kind) for name, norm in norms.items() for kind in kinds}
 
 
-def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+def measure_norms(state: State, norms: Mapping[str, Any], feed: Feed, batches: int) -> dict[str, torch.Tensor]:
+    "The statistics that the BatchNorm layers `norms` find in the first `batches` of `feed`. Nothing is changed."
+    was_training = state.training
+    try:
+        with state.services.looking(*feed.generators, buffers=True), closing(feed.whole()) as whole:
+            state.training = False
+            rng.seed_all(state.step)  # the same batches, whenever in the step this is asked
+            swa_utils.update_bn(([batch] for batch, _ in islice(whole, batches)), _StandIn(state, norms.values()))
+            state.services.share_buffers()
+            return {name: tensor.clone() for name, tensor in statistics_of(norms).items()}
+    finally:
+        state.training, state.phase = was_training, None
+        state.drop_batch()
+        feed.close()
 
+# %% ../../nbs/callbacks/shadow.ipynb #9cce91b7
+class _ModelTensors:
+    "The parameters, buffers and normalisation layers of `model`, by name."
 
-class Average(Carried, CallbackGroup):
+    def __init__(self, model: nn.Module) -> None:
+        self.named = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        self.norms = {name: each for name, each in model.named_modules() if isinstance(each, NORMS_WITH_STATISTICS)}
+        self.batch_norms = {name: norm for name, norm in self.norms.items() if isinstance(norm, BATCH_NORMS)}
+
+    def updated(self, state: State) -> dict[str, torch.Tensor]:
+        "What this phase's update changes. Statistics go with their layer's weight, or else with the first phase."
+        held, is_first = {*parameters_of(state.optimizer)}, state.optimizer is next(iter(state.optimizers.values()))
+        norms = {
+            name: norm
+            for name, norm in self.norms.items()
+            if norm.training and norm.track_running_stats and (norm.weight in held if norm.affine else is_first)
+        }
+        trained = {name: each for name, each in self.named.items() if each in held and each.requires_grad}
+        return trained | statistics_of(norms)
+
+    def load(self, values: Mapping[str, torch.Tensor]) -> None:
+        for name, value in values.items():
+            self.named[name].detach().copy_(value)
+
+# %% ../../nbs/callbacks/shadow.ipynb #42b3653c
+class Average(SpansFits, CallbackGroup):
     "What `EMA` and `SWA` share."
 
-    memory: tuple[str, ...] = ("average", "counts", "trained", "measured", "measured_at", "events_seen")
+    settings = settings_from("refresh")
+    _state_keys: tuple[str, ...] = ("average", "counts", "trained", "measured", "measured_at", "events_seen")
 
-    def __init__(self, refresh: int, data: Any, **hooks: Any) -> None:
+    def __init__(self, refresh: int, data: Iterable[Any] | None, **hooks: Any) -> None:
         self.refresh, self.data = refresh and positive("refresh", refresh), data
-        self.events_seen = 0
-        self._forget()
-        name = type(self).__name__
-        first = {"on_train_begin": self._begin, "on_valid_begin": self._show, "on_train_end": self._end}
-        kept: dict[str, Any] = {
-            "settings": self.settings,
-            "state_dict": self.state_dict,
-            "load_state_dict": self.load_state_dict,
-        }
+        self._model, self.events_seen = _ModelTensors(nn.Module()), 0
+        self._reset()
+        part = partial(Part, type(self).__name__)
+        saved = {name: getattr(self, name) for name in ("settings", "state_dict", "load_state_dict")}
         super().__init__(
-            Part(name, -100, **first, **kept),
-            Part(name, Order.BEFORE_SAVING, after_backward=self._admit, on_epoch_end=self._show_again, **hooks),
-            Part(name, Order.AFTER_SAVING, on_valid_end=self._hide, on_epoch_end=self._hide),
+            part(-100, on_train_begin=self._begin, on_valid_begin=self._swap_in, on_train_end=self._end, **saved),
+            part(Order.BEFORE_SAVING, after_backward=self._before_update, on_epoch_end=self._before_saving, **hooks),
+            part(Order.AFTER_SAVING, on_valid_end=self._swap_out, on_epoch_end=self._swap_out),
         )
 
-    def settings(self) -> dict[str, Any]:
-        return declared(self, "refresh")
-
-    def _forget(self) -> None:
-        self.average: dict[str, torch.Tensor] = {}  # by name: the trained parameters, and running statistics
+    def _reset(self) -> None:
+        self.average: dict[str, torch.Tensor] = {}
         self.trained: dict[str, torch.Tensor] = {}
         self.measured: dict[str, torch.Tensor] = {}  # the statistics that suit the average
         self.counts: dict[str, int] = {}  # of what has been averaged, by phase
-        self.measured_at: Any = None
+        self.measured_at: list[int] | None = None
 
     def _begin(self, state: State) -> None:
-        self._live = _tensors(state.model)
-        self._norms = {
-            name: each for name, each in state.model.named_modules() if isinstance(each, NORMS_WITH_STATISTICS)
-        }
-        self.events_seen = 0
-        if not self._enter(state):
-            self._forget()
-        self._take_up(state)
-        has_norms = any(isinstance(norm, BATCH_NORMS) for norm in self._norms.values())
-        feed = make_feed(state.services.train_data if self.data is None else self.data)
-        if self.refresh and has_norms and (feed.is_one_shot or feed.kind == "own"):
+        self._model, self.events_seen = _ModelTensors(state.model), 0
+        if not self._begin_fit(state):
+            self._reset()
+        self._resume(state)
+        feed = self._feed(state)
+        if self.refresh and self._model.batch_norms and (feed.is_one_shot or feed.kind == "own"):
             raise ConfigError(
                 f"{type(self).__name__} refreshes BatchNorm with a second pass over the data, which would lose this "
                 "data its place. Give it data= that can be read again, or refresh=0 to average the statistics."
             )
 
-    def _take_up(self, state: State) -> None:
+    def _feed(self, state: State) -> Feed:
+        return make_feed(state.services.train_data if self.data is None else self.data)
+
+    def _resume(self, state: State) -> None:
         "Go on from the weights being trained, unless someone has replaced the average that stood in for them."
-        live, shown = self._live, self.average | self.measured
+        live, shown = self._model.named, self.average | self.measured
         fits = all(name in live and live[name].shape == each.shape for name, each in shown.items())
         if fits:  # a checkpoint of a whole model may be resumed on a sharded one
             for kept in (self.average, self.trained):
                 kept.update({name: like(live[name], each).to(live[name].device) for name, each in kept.items()})
         shown = self.average | self.measured
         if not fits or not all(live[name].equal(shown[name].to(live[name])) for name in self.trained):
-            self._forget()
-        self._hide(state)
+            self._reset()
+        self._swap_out(state)
 
-    def _moving(self, state: State) -> dict[str, torch.Tensor]:
-        "What this phase's update changes. Statistics go with their layer's weight, or else with the first phase."
-        held, is_first = {*parameters_of(state.optimizer)}, state.optimizer is next(iter(state.optimizers.values()))
-        norms = {
-            name: norm
-            for name, norm in self._norms.items()
-            if norm.training and norm.track_running_stats and (norm.weight in held if norm.affine else is_first)
-        }
-        moving = {name: each for name, each in self._live.items() if each in held and each.requires_grad}
-        return moving | statistics_of(norms)
-
-    def _heed_rewinds(self, state: State) -> None:
+    def _reset_if_rewound(self, state: State) -> None:
         if any(event["kind"] == "rewind" for event in state.events[self.events_seen :]):
-            self._forget()  # the average has taken in weights that were thrown away
+            self._reset()  # the average has taken in weights that were thrown away
         self.events_seen = len(state.events)
 
-    def _admit(self, state: State) -> None:
-        self._heed_rewinds(state)
+    def _before_update(self, state: State) -> None:
+        self._reset_if_rewound(state)
         # What has not moved yet, such as a layer that was frozen, is its own average so far.
-        for name, tensor in self._moving(state).items():
+        for name, tensor in self._model.updated(state).items():
             if name not in self.average:
-                self.average[name] = _wide(tensor).clone()
+                self.average[name] = widened(tensor.detach()).clone()
 
-    def _blend(self, names: Iterable[str], function: Any, phase: str = "") -> None:
-        names, count = list(names), self.counts.get(phase, 0)
+    def _blend(self, names: Collection[str], function: Any, phase: str = "") -> None:
         averages = [local(self.average[name]) for name in names]
-        present = [local(_wide(self._live[name])) for name in names]
+        present = [local(widened(self._model.named[name].detach())) for name in names]
+        count = self.counts.get(phase, 0)
         if names and count:
             function(averages, present, count)
         elif names:
             copy_all(averages, present)
         self.counts[phase] = count + 1
 
-    def _show(self, state: State) -> None:
-        self._heed_rewinds(state)
+    def _swap_in(self, state: State) -> None:
+        self._reset_if_rewound(state)
         if self.trained or not self.counts:
             return
-        self.trained = {name: self._live[name].detach().clone() for name in self.average}
-        self._put(self.average)
-        norms = {name: norm for name, norm in self._norms.items() if isinstance(norm, BATCH_NORMS)}
+        self.trained = {name: self._model.named[name].detach().clone() for name in self.average}
+        self._model.load(self.average)
+        norms = self._model.batch_norms
         norms = {name: norm for name, norm in norms.items() if f"{name}.running_mean".lstrip(".") in self.average}
         if self.refresh and norms and self.measured_at != (now := [state.step, *self.counts.values()]):
-            data = state.services.train_data if self.data is None else self.data
-            self.measured, self.measured_at = measure_norms(state, norms, data, self.refresh), now
-        self._put(self.measured)
+            self.measured, self.measured_at = measure_norms(state, norms, self._feed(state), self.refresh), now
+        self._model.load(self.measured)
 
-    def _show_again(self, state: State) -> None:
-        if (
-            state.validates and state.lifecycle.validated_at == state.step
-        ):  # the checkpoint of a validation may be written anew
-            self._show(state)
+    def _before_saving(self, state: State) -> None:
+        if state.validates and state.lifecycle.validated_at == state.step:
+            self._swap_in(state)  # the checkpoint of a validation may be written again
 
-    def _hide(self, state: State) -> None:
-        self._put(self.trained)
+    def _swap_out(self, state: State) -> None:
+        self._model.load(self.trained)
         self.trained = {}
-
-    def _put(self, values: Mapping[str, torch.Tensor]) -> None:
-        for name, value in values.items():
-            self._live[name].detach().copy_(value)
 
     def _end(self, state: State) -> None:
         try:
-            (self._show if state.status in ("finished", "stopped") else self._hide)(state)
+            if state.status in ("finished", "stopped"):
+                self._swap_in(state)
+            else:
+                self._swap_out(state)
             if self.trained:  # so that the summary says which weights the model holds
                 state.note("average", f"the {type(self).__name__} average of the weights")
         finally:
-            self._leave(state)
-            self._live, self._norms = {}, {}
+            super().on_train_end(state)
+            self._model = _ModelTensors(nn.Module())  # let go of the real one
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         if self._state is not None:
-            self._take_up(self._state)
+            self._resume(self._state)

@@ -18,7 +18,7 @@ from ..core.state import State
 # %% auto #0
 __all__ = ['SystemUse']
 
-# %% ../../nbs/callbacks/system.ipynb #680ec9c1
+# %% ../../nbs/callbacks/system.ipynb #aa819cb7
 def _cpu_and_memory() -> tuple[float, float]:
     import psutil
 
@@ -29,7 +29,7 @@ def _cpu_and_memory() -> tuple[float, float]:
             size += process.memory_info().rss
     return seconds, size / 2**20
 
-
+# %% ../../nbs/callbacks/system.ipynb #cd5c1607
 class SystemUse(Callback):
     "Logs the use of CPU, memory and GPU."
 

@@ -11,8 +11,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..base import rng
 from ..base.errors import ConfigError, positive, require
+from ..base.preserve import unchanged
 from ..core.callback import Callback
 from ..core.state import State
 
@@ -31,19 +31,19 @@ class TensorBoard(Callback):
         dir: str | os.PathLike[str] | None = None,  # gets a folder for each fit; by default, the fit's own is used
         every: int = 10,  # of the keys with a value for each step, write one value in so many
     ) -> None:
-        with rng.preserved():
+        with unchanged():
             require("tensorboard", extra="tensorboard")
         self.dir, self.every = None if dir is None else Path(dir).expanduser(), positive("every", every)
         self._writer: Any = None
 
     def on_train_begin(self, state: State) -> None:
-        name = re.sub(r"[^\w .,=+-]", "_", state.name)  # a name is text, never a way to elsewhere
+        name = re.sub(r"[^\w .,=+-]", "_", state.name)  # so that a name cannot be a path
         folder = self.dir / f"{name}-{state.plan.id[:6]}" if self.dir else state.dir
         if folder is None:
             raise ConfigError('TensorBoard has nowhere to write. Use TensorBoard("logs"), or Trainer(..., dir=...).')
         if state.rank:
             return
-        with rng.preserved():
+        with unchanged():
             self._writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter(str(folder), purge_step=0)
         self._written: dict[str, int] = {}
         self._events = 0
