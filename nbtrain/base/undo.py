@@ -34,12 +34,10 @@ __all__ = ['is_own', 'is_dense', 'is_summable', 'Undo', 'seed_quietly']
 # %% ../../nbs/base/undo.ipynb #aac3fbf3
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _PACKAGE = os.path.dirname(os.path.dirname(rng.__file__)) + os.sep
-_DEEPEST, _WIDEST, _LONGEST = 7, 64, 200_000
 
 
 def _is_own_file(file: str) -> bool:
-    is_ours = file.startswith(_PACKAGE)
-    return not (is_ours or file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file)
+    return not (file.startswith((_PACKAGE, *_INSTALLED)) or "site-packages" in file or "dist-packages" in file)
 
 
 @cache
@@ -52,7 +50,7 @@ def is_own(kind: type) -> bool:
     "Whether the class `kind` is the user's, rather than an installed library's."
     return _is_own_module(kind.__module__)
 
-
+# %% ../../nbs/base/undo.ipynb #f8b7e90a
 def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
@@ -71,20 +69,23 @@ def _get(owner: Any, name: str) -> Any:
         return (vars(owner) if isinstance(owner, type) else owner).get(name)
     return getattr(owner, name, None)
 
+# %% ../../nbs/base/undo.ipynb #3078d282
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
-def _contents(box: Any) -> list[Any]:
-    return [*box, *box.values()] if isinstance(box, dict) else list(box)
 
-
-def _refill(box: Any, contents: list[Any]) -> None:
-    box.clear()
-    if isinstance(box, dict):
+def _refill(container: Any, contents: list[Any]) -> None:
+    now = _contents(container)
+    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
+        return
+    container.clear()
+    if isinstance(container, dict):
         for key, value in zip(contents, contents[len(contents) // 2 :]):
-            box[key] = value
+            container[key] = value
     else:
-        (box.update if isinstance(box, set) else box.extend)(contents)
+        (container.update if isinstance(container, set) else container.extend)(contents)
 
-# %% ../../nbs/base/undo.ipynb #7be6a808
+# %% ../../nbs/base/undo.ipynb #a8698c34
 def is_dense(thing: Any) -> bool:
     "Whether `thing` is an ordinary tensor, with values in memory."
     if type(thing) not in (torch.Tensor, nn.Parameter) or thing.layout != torch.strided:
@@ -96,8 +97,8 @@ def is_summable(thing: Any) -> bool:
     "Whether `thing` is a tensor that torch sums in its own type. It would first copy bytes as integers."
     return is_dense(thing) and (thing.is_floating_point() or thing.dtype == torch.int64)
 
-
-class _Journal(DispatchMode):
+# %% ../../nbs/base/undo.ipynb #9b66f817
+class _CopyOnWrite(DispatchMode):
     def __init__(self, undo: Undo) -> None:
         super().__init__()
         self.undo = undo
@@ -117,12 +118,16 @@ def _differs(now: Any, before: Any) -> bool:
     before = before.to(now.device)
     return not torch.equal(now, before) and not bool(((now == before) | ((now != now) & (before != before))).all())
 
+# %% ../../nbs/base/undo.ipynb #7d645366
+_MAX_DEPTH, _MAX_WIDTH, _MAX_LENGTH = 7, 64, 200_000
+_HOLDERS = (nn.Module, Dataset, types.SimpleNamespace)  # a library's classes that hold the user's state
+
 
 class Undo:
     "Remembers all that `roots` can reach, copying at most `budget` bytes of large tensors."
 
     def __init__(self, *roots: Any, budget: int = 2**26) -> None:
-        self.boxes: list[tuple[Any, list[Any]]] = []
+        self.containers: list[tuple[Any, list[Any]]] = []
         self.slots: list[tuple[Any, str, Any]] = []
         self.tensors: list[tuple[torch.Tensor, torch.Tensor, Any, bool]] = []  # with data, gradient, requires_grad
         self.arrays: list[np.ndarray] = []
@@ -133,7 +138,7 @@ class Undo:
         self.budget, seen, waiting = budget, set(), deque((root, 0) for root in roots)
         while waiting:
             thing, depth = waiting.popleft()
-            if type(thing) not in ATOMS and id(thing) not in seen and depth <= _DEEPEST:
+            if type(thing) not in ATOMS and id(thing) not in seen and depth <= _MAX_DEPTH:
                 seen.add(id(thing))
                 if isinstance(thing, nn.Module):  # however deep and wide the model is, all of it counts
                     for kind in ("modules", "parameters", "buffers"):
@@ -143,15 +148,17 @@ class Undo:
     def _note(self, thing: Any) -> Any:
         "Remember `thing` itself, and give its parts."
         if isinstance(thing, dict | list | set | deque | tuple):
-            if not isinstance(thing, tuple) and len(thing) <= _LONGEST:
-                self.boxes.append((thing, _contents(thing)))
-            return () if len(thing) > _WIDEST else list(thing.values() if isinstance(thing, dict) else thing)
+            if not isinstance(thing, tuple) and len(thing) <= _MAX_LENGTH:
+                self.containers.append((thing, _contents(thing)))
+            return () if len(thing) > _MAX_WIDTH else list(thing.values() if isinstance(thing, dict) else thing)
         if isinstance(thing, torch.Tensor | np.ndarray):
             self._note_values(thing)
         elif isinstance(thing, rng.GENERATORS):
-            self.generators += [] if any(thing is each for each in self.generators) else rng.owned(thing)
+            if not any(thing is each for each in self.generators):
+                self.generators += rng.owned(thing)
         elif isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
-            self.streams += [] if hasattr(thing, "fileno") else [thing]
+            if not hasattr(thing, "fileno"):
+                self.streams.append(thing)
         elif isinstance(thing, types.MethodType):
             return thing.__self__, thing.__func__
         elif isinstance(thing, partial):
@@ -163,9 +170,7 @@ class Undo:
                 more = thing.__bases__ if isinstance(thing, type) else (vars(thing), thing.__defaults__)
                 return [*(value for _, _, value in slots), *more]
             return [getattr(thing, "__wrapped__", None)]
-        elif hasattr(thing, "__dict__") and (
-            isinstance(thing, nn.Module | Dataset | types.SimpleNamespace) or is_own(type(thing))
-        ):
+        elif hasattr(thing, "__dict__") and (isinstance(thing, _HOLDERS) or is_own(type(thing))):
             self.slots.append((thing, "__class__", type(thing)))
             return vars(thing), type(thing)
         return ()
@@ -173,8 +178,9 @@ class Undo:
     def _note_values(self, thing: Any) -> None:
         if isinstance(thing, np.ndarray):
             self.arrays.append(thing)
-            if type(thing) is np.ndarray and thing.flags.writeable and thing.dtype.kind in "biufc":
-                self.copies += [(thing, thing.copy())] if self._affords(thing.nbytes) else []
+            is_numeric = type(thing) is np.ndarray and thing.dtype.kind in "biufc"
+            if is_numeric and thing.flags.writeable and self._affords(thing.nbytes):
+                self.copies.append((thing, thing.copy()))
         elif not is_lazy(thing):
             data = thing.data
             self.tensors.append((thing, data, thing.grad if thing.is_leaf else None, thing.requires_grad))
@@ -185,9 +191,10 @@ class Undo:
                     self.watched.setdefault(data.untyped_storage().data_ptr(), []).append(data)
 
     def _affords(self, size: int) -> bool:
-        affords = size <= max(self.budget, 2**16)
-        self.budget -= size * affords
-        return affords
+        if size > max(self.budget, 2**16):
+            return False
+        self.budget -= size
+        return True
 
     def numbers(self) -> list[Any]:
         "The tensors and arrays in memory that can be summed."
@@ -203,11 +210,9 @@ class Undo:
         for owner, name, value in self.slots:
             if _get(owner, name) is not value:
                 (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, value)
-        for box, contents in self.boxes:
-            if box or contents:
-                now = _contents(box)
-                if len(now) != len(contents) or not all(map(operator.is_, now, contents)):
-                    _refill(box, contents)
+        for container, contents in self.containers:
+            if container or contents:  # most are a module's empty tables of hooks
+                _refill(container, contents)
         for now, before in self.overwritten():
             now[...] = before
         for tensor, data, gradient, requires_grad in self.tensors:
@@ -220,7 +225,7 @@ class Undo:
     def afterwards(self) -> Iterator[None]:
         "Whatever this block does is taken back when it ends, its random draws included."
         try:
-            with rng.preserved(self.generators), _Journal(self) if self.watched else nullcontext():
+            with rng.preserved(self.generators), _CopyOnWrite(self) if self.watched else nullcontext():
                 yield
         finally:
             self.put_back()

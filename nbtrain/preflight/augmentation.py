@@ -13,11 +13,8 @@ import torch
 
 from ..base.errors import DatasetError
 from ..base.undo import seed_quietly
-from nbtrain.preflight.check import (
-    PreflightContext,
-    data_check,
-)
-from .loaders import Indexed, Loaded
+from .check import PreflightContext, data_check
+from .loaders import IndexedSample, LoaderSample, through_workers
 from .report import CheckResult
 from .sample import CannotApply, Sample, tensors_of
 
@@ -36,7 +33,7 @@ def _changed(one: Any, other: Any) -> list[str]:
     ]
 
 
-def _twice(sample: Indexed, seeds: tuple[int, int] = (0, 1)) -> list[str]:
+def _twice(sample: IndexedSample, seeds: tuple[int, int] = (0, 1)) -> list[str]:
     "The columns that differ when a few samples are loaded, and then loaded again."
     changed = []
     try:
@@ -51,7 +48,7 @@ def _twice(sample: Indexed, seeds: tuple[int, int] = (0, 1)) -> list[str]:
 
 
 def _is_fixed(sample: Sample) -> bool:
-    return sample.whole is not None or not isinstance(sample, Indexed)
+    return sample.whole is not None or not isinstance(sample, IndexedSample)
 
 # %% ../../nbs/preflight/augmentation.ipynb #6b1000ee
 @data_check
@@ -71,7 +68,7 @@ def random_validation(data: Any, context: PreflightContext) -> CheckResult:
     )
 
 # %% ../../nbs/preflight/augmentation.ipynb #e5c01bac
-def _reseeded(sample: Indexed) -> bool:
+def _reseeded(sample: IndexedSample) -> bool:
     "Whether loading leaves a global stream in one place, wherever it was before."
     ends = []
     for seed in (1, 2):
@@ -81,14 +78,14 @@ def _reseeded(sample: Indexed) -> bool:
     return any(one == other for one, other in zip(*ends))
 
 
-def _repeats_in_workers(sample: Loaded) -> str | None:
+def _repeats_in_workers(sample: LoaderSample) -> str | None:
     loader, lists = sample.data, [sample.indices(0)] * min(2, sample.data.num_workers)
     if not (sample.undo.generators or loader.worker_init_fn) or not _twice(sample):
         return None
     epochs = []
     for seed in (1,) if loader.persistent_workers else (1, 2):
         with sample.reading(seed):
-            epochs.append(sample.through_workers(lists, len(lists)))
+            epochs.append(through_workers(loader, lists))
     same = {"in every worker": epochs[0], "in every epoch": [epoch[0] for epoch in epochs]}
     return " and ".join(key for key, pair in same.items() if pair[1:] and not _changed(*pair)) or None
 
@@ -105,7 +102,7 @@ def repeated_augmentation(data: Any, context: PreflightContext) -> CheckResult:
             "Loading a sample seeds a global random stream, so what is drawn from it is the same in every epoch.",
             repair="Remove the seeding from __getitem__ and the transforms. Trainer(seed=...) makes a run repeatable.",
         )
-    if isinstance(sample, Loaded) and sample.data.num_workers and (where := _repeats_in_workers(sample)):
+    if isinstance(sample, LoaderSample) and sample.data.num_workers and (where := _repeats_in_workers(sample)):
         return CheckResult.warning(
             f"The random augmentation is the same {where}.",
             repair="Draw from the global streams, which torch seeds in each worker. A generator of the data set's own "

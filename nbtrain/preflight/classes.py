@@ -10,11 +10,7 @@ from typing import Any
 import torch
 
 from ..base.errors import counted, listed
-from nbtrain.preflight.check import (
-    PreflightCheck,
-    PreflightContext,
-    data_check,
-)
+from .check import PreflightCheck, PreflightContext, data_check
 from .integrity import sample_check
 from .labels import labels_of
 from .report import CheckResult

@@ -106,7 +106,7 @@ def validation_step(data: Any, context: PreflightContext) -> CheckResult:
     for number in {0, valid.batches - 1}:
         try:
             part = valid.part(number)
-            error = probe.run(part, training=False, sample=valid).error
+            error = probe.run(part, training=False).error
         except DatasetError as failure:
             return probe.verdict(CheckResult.failed(""), failure, probe.is_prepared)
         if error is not None:
@@ -130,7 +130,7 @@ def _ignored_by(metric: Any, told: int) -> int | None:
 def _counts_ignored(metrics: Mapping[str, Any], trial: Trial) -> CheckResult | None:
     "The finding, if a built-in metric was not told of labels that the loss leaves out."
     for result, call in product(trial.results, trial.watcher.calls):
-        ignored = call.options.get("ignore_index", -100)
+        ignored = call.ignore_index
         if ignored == -100 or call.target is None or not is_dense(result.targets):
             continue
         names = [name for name, metric in metrics.items() if _ignored_by(metric, result.ignore_index) == -100]
@@ -156,7 +156,7 @@ def metrics(data: Any, context: PreflightContext) -> CheckResult:
     tally, failure = Tally(probe.loop.validation.metrics, probe.model, probe.state.device), None
     with probe.sandbox(training=False):
         for number in range(min(sample.batches, 8)):
-            if (trial := probe.attempt(sample.part(number), backward=False, sample=sample)).error:
+            if (trial := probe.attempt(sample.part(number), backward=False)).error:
                 raise CannotApply("This cannot be judged until the step works in eval mode.")
             is_final = True
             try:

@@ -15,14 +15,11 @@ from torch.nn.parameter import is_lazy
 
 from ..base.tree import leaves, map_leaves
 from ..base.undo import is_dense
-from nbtrain.preflight.check import (
-    PreflightContext,
-    model_check,
-)
+from .check import PreflightContext, model_check
 from .probe import Probe
 from .report import CheckResult
 from .sample import CannotApply, tensors_of
-from .watch import BY_CLASS, DISTANCES, Call
+from .watch import BY_CLASS, DISTANCES, LossCall
 
 # %% auto #0
 __all__ = ['sample_leak', 'ignores_input', 'future_leak', 'target_shift']
@@ -143,7 +140,7 @@ class _Pairing:
     by_time: Callable[[torch.Tensor], torch.Tensor]  # puts the call's values as (samples, time, rest)
 
 
-def _pairing(number: int, call: Call, path: str, tokens: torch.Tensor, time: int) -> _Pairing | None:
+def _pairing(number: int, call: LossCall, path: str, tokens: torch.Tensor, time: int) -> _Pairing | None:
     assert call.target is not None
     tokens = tokens.transpose(0, 1) if time == 0 else tokens
     (rows, length), width = tokens.shape[:2], tokens[0, 0].numel()
@@ -154,7 +151,11 @@ def _pairing(number: int, call: Call, path: str, tokens: torch.Tensor, time: int
     def by_time(values: torch.Tensor) -> torch.Tensor:
         return values.reshape(steps, rows, -1).transpose(0, 1) if time == 0 else values.reshape(rows, steps, -1)
 
-    targets, counted, tokens = by_time(call.target), by_time(call.counted).all(2), tokens.reshape(rows, length, -1)
+    targets, counted, tokens = (
+        by_time(call.target),
+        by_time(call.target != call.ignore_index).all(2),
+        tokens.reshape(rows, length, -1),
+    )
     shifts = []
     for shift in (0, 1, 2):
         span = min(steps, length - shift)

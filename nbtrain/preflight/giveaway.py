@@ -10,10 +10,7 @@ from typing import Any
 import torch
 
 from ..data.identity import spread
-from nbtrain.preflight.check import (
-    PreflightContext,
-    data_check,
-)
+from .check import PreflightContext, data_check
 from .labels import column_of, labels_of
 from .report import CheckResult
 from .sample import CannotApply, Sample

@@ -16,7 +16,7 @@ import torch
 from ..base.errors import NonFiniteError, counted, listed
 from .check import CheckType, PreflightCheck, PreflightContext
 from .report import CheckResult
-from .sample import CannotApply, Found, Sample
+from .sample import CannotApply, Matches, Sample
 
 # %% auto #0
 __all__ = ['sample_check', 'places', 'samples_of', 'no_nan_values', 'no_inf_values', 'consistent_dimensions', 'min_samples',
@@ -38,7 +38,7 @@ def sample_check(name: str, description: str, fn: Callable[[Sample, PreflightCon
     return PreflightCheck(name, CheckType.DATA_INTEGRITY, description, check, stable=True)
 
 
-def places(sample: Sample, found: Found) -> str:
+def places(sample: Sample, found: Matches) -> str:
     "Where `found` is, in words."
     named = [f"({row}, {sample.title(found.path, column)})" for row, column in found.places]
     return f"at (row, column) {', '.join(named)}{', ...' * (found.count > len(named))}"
@@ -68,7 +68,7 @@ def _nonfinite(kind: str, test: Callable[[torch.Tensor], torch.Tensor], repair: 
                 if context.probe is None:
                     return failure
                 try:
-                    trials = (context.probe.run(sample.holding(row), training, sample=sample) for row in rows[:3])
+                    trials = (context.probe.run(sample.holding(row), training) for row in rows[:3])
                     error = next((trial.error for trial in trials if trial.error), None)
                 except CannotApply:
                     return replace(failure, status="warning")  # type: ignore[arg-type]
@@ -109,7 +109,7 @@ def _widths(sample: Sample, context: PreflightContext) -> CheckResult:
             )
             if context.probe is None:
                 return finding
-            error = context.probe.run(sample.holding(odd[0]), sample=sample).error
+            error = context.probe.run(sample.holding(odd[0])).error
             return context.probe.verdict(finding, error) if error else CheckResult.passed(f"{message}, which works.")
     return CheckResult.passed(f"One shape in {sample.extent}.")
 

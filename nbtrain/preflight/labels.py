@@ -9,18 +9,16 @@ from typing import Any
 
 import torch
 
-from nbtrain.preflight.check import (
-    PreflightContext,
-)
+from .check import PreflightContext
 from .probe import Probe
 from .sample import CannotApply, Sample
-from .watch import BINARY, BY_CLASS, Call
+from .watch import BINARY, BY_CLASS, LossCall
 
 # %% auto #0
 __all__ = ['column_of', 'label_path', 'label_column', 'labels_of']
 
 # %% ../../nbs/preflight/labels.ipynb #5c9e52c5
-def column_of(call: Call, probe: Probe) -> str | None:
+def column_of(call: LossCall, probe: Probe) -> str | None:
     "The path of the column that `call` has for its target, unchanged."
     for path, values in reversed(probe.part.tensors.items()):
         if call.target is not None and torch.equal(
@@ -66,5 +64,5 @@ def labels_of(sample: Sample, context: PreflightContext) -> torch.Tensor:
     if not torch.equal(values := values[values.isfinite()], values.round()):
         raise CannotApply("The targets are not whole numbers, so they are not classes.")
     for call in context.probe.trial.watcher.calls if context.probe else ():
-        values = values[values != call.options.get("ignore_index", -100)]
+        values = values[values != call.ignore_index]
     return values.long()

@@ -8,8 +8,10 @@ from __future__ import annotations
 import copy
 import math
 import multiprocessing
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -22,22 +24,23 @@ from ..base.errors import DatasetError
 from ..base.tree import leaves
 from ..base.undo import Undo, is_dense, seed_quietly
 from ..core.batches import Batches
+from ..data.identity import spread
 from ..data.workers import Fetcher, plain_indices
 from .sample import CannotApply, Sample, SampledBatch, tensors_of
 from .tables import numbers_of
 
 # %% auto #0
-__all__ = ['Indexed', 'base_of', 'Loaded']
+__all__ = ['WHOLE_ROWS', 'SAMPLED_ROWS', 'MOST_BYTES', 'MOST_SECONDS', 'IndexedSample', 'unwrap_subsets', 'through_workers',
+           'LoaderSample']
 
 # %% ../../nbs/preflight/loaders.ipynb #45c7fdaa
-_MOST_INDICES = 100_000
+WHOLE_ROWS, SAMPLED_ROWS, MOST_BYTES, MOST_SECONDS = 5_000, 1_024, 2**27, 0.3
 
 
-class Indexed(Sample):
-    "`Batches`, and the base of `Loaded`."
+class IndexedSample(Sample):
+    "`Batches`, and the base of `LoaderSample`."
 
-    has_indices = is_stacked = True
-    _is_reading = False
+    is_stacked = True
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
@@ -73,24 +76,33 @@ class Indexed(Sample):
         "The batch for `indices`. Call it while `reading`."
         rows = plain_indices(indices) if isinstance(indices, list) else [indices]
         batch = self.fetch(indices)
-        return SampledBatch(batch if self.is_stacked else map_tensors(lambda x: x.detach().clone(), batch), rows)
+        return SampledBatch(batch if self.is_stacked else map_tensors(lambda x: x.detach().clone(), batch), rows, True)
 
     def load(self, number: int) -> SampledBatch:
-        if self._is_reading:
-            return self.get(self.indices(number))
         with self.reading():
             return self.get(self.indices(number))
 
     def _suspects(self) -> list[int]:
         return []
 
-    def _choose(self) -> list[SampledBatch]:
+    @cached_property
+    def parts(self) -> list[SampledBatch]:
+        "As many batches as the budget allows, in order. The first and the suspect ones are loaded before the rest."
+        wanted = WHOLE_ROWS if self.total <= WHOLE_ROWS else SAMPLED_ROWS
+        numbers = np.random.default_rng(0).permutation(spread(self.batches, WHOLE_ROWS)).tolist()
+        parts, rows, size = {}, 0, 0
         with self.reading():
-            self._is_reading = True
-            try:
-                return self.some(self._suspects())
-            finally:
-                self._is_reading = False
+            suspects, deadline = self._suspects(), time.perf_counter() + MOST_SECONDS
+            for number in dict.fromkeys([0, *suspects, *numbers] if numbers else ()):
+                try:
+                    part = self._loaded.get(number) or self.get(self.indices(number))
+                    parts[number] = self._loaded[number] = part
+                    rows, size = rows + len(part.rows), size + sum(each.nbytes for each in part.tensors.values())
+                except DatasetError as error:
+                    self.errors.append(error)
+                if rows >= wanted or size > MOST_BYTES or time.perf_counter() > deadline or len(self.errors) > 2:
+                    break
+        return [parts[number] for number in sorted(parts)]
 
     def holding(self, row: Any) -> SampledBatch:
         if self.whole is None:
@@ -102,26 +114,37 @@ class Indexed(Sample):
         with self.reading():
             return self.get([row, *self.indices(0)[1:]])
 
-# %% ../../nbs/preflight/loaders.ipynb #50589b9d
-def base_of(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
+# %% ../../nbs/preflight/loaders.ipynb #3b488e6c
+def unwrap_subsets(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
     "The data set under any `Subset`s, and what `rows` are called there."
     while type(dataset) is td.Subset:
         dataset, rows = dataset.dataset, np.asarray(dataset.indices, dtype=np.int64)[rows]
     return dataset, rows
 
 
-def _epoch(loader: Any, number: int) -> list[Any]:
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+class _SubsetColumn:
+    def __init__(self, tensor: torch.Tensor, rows: np.ndarray) -> None:
+        self.tensor, self.rows, self.shape = tensor.detach(), rows, (len(rows), *tensor.shape[1:])
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.tensor[self.rows[index]]
+
+# %% ../../nbs/preflight/loaders.ipynb #ca2a0ce3
+_MOST_INDICES = 100_000
+
+
+def _epoch(loader: td.DataLoader, number: int) -> list[Any]:
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     shared = [loader.dataset, *getattr(loader.dataset, "__dict__", {}).values()]
     try:
         sampler = copy.deepcopy(sampler, {id(each): each for each in shared})
     except Exception as error:
         raise CannotApply("The loader's sampler cannot be copied, so reading would advance it.") from error
-    undo = Undo(sampler)
-    with undo.afterwards():
+    with Undo(sampler).afterwards():
         seed_quietly(number)
         for owner in (sampler, getattr(sampler, "sampler", None)):
-            getattr(owner, "set_epoch", int)(number)
+            if set_epoch := getattr(owner, "set_epoch", None):
+                set_epoch(number)
         lists, count = [], 0
         for indices in islice(sampler, _MOST_INDICES):
             lists.append(indices if loader.batch_sampler is None else plain_indices(indices))
@@ -129,32 +152,19 @@ def _epoch(loader: Any, number: int) -> list[Any]:
                 break
         return lists
 
+# %% ../../nbs/preflight/loaders.ipynb #44a91328
+def through_workers(loader: td.DataLoader, lists: list[Any]) -> list[Any]:
+    "The batch for each of `lists`, each from a worker of its own."
+    how = loader.multiprocessing_context
+    method = how.get_start_method() if how else multiprocessing.get_start_method(allow_none=True)
+    if (method or multiprocessing.get_all_start_methods()[0]) != "fork":
+        raise CannotApply("This needs loader workers, and here they take seconds to start.")
+    plan: Any = {"sampler": lists, "batch_size": None} if loader.batch_sampler is None else {"batch_sampler": lists}
+    plan |= {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn, "num_workers": len(lists)}
+    return list(td.DataLoader(loader.dataset, timeout=60, multiprocessing_context="fork", **plan))
 
-class _Columns(Mapping[str, Any]):
-    "The tensors of a `TensorDataset`, indexed as a `Subset` of it would be."
-
-    def __init__(self, tensors: Sequence[torch.Tensor], rows: np.ndarray) -> None:
-        self.tensors, self.rows = {f"[{index}]": x.detach() for index, x in enumerate(tensors)}, torch.from_numpy(rows)
-
-    def __getitem__(self, path: str) -> Any:
-        return _View(self.tensors[path], self.rows)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tensors)
-
-    def __len__(self) -> int:
-        return len(self.tensors)
-
-
-class _View:
-    def __init__(self, tensor: torch.Tensor, rows: torch.Tensor) -> None:
-        self.tensor, self.rows, self.shape = tensor, rows, (len(rows), *tensor.shape[1:])
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.tensor[self.rows[index]]
-
-
-class Loaded(Indexed):
+# %% ../../nbs/preflight/loaders.ipynb #204cf41b
+class LoaderSample(IndexedSample):
     "A `DataLoader` over a data set with indices."
 
     lists: list[Any] | None = None  # the batches of a sampler that is not one of torch's plain ones
@@ -163,14 +173,11 @@ class Loaded(Indexed):
         Sample.__init__(self, loader)
         self.fetch, self.is_stacked = Fetcher(loader), loader.collate_fn is td.default_collate
         self._plan(loader)
-        base, rows = base_of(loader.dataset, np.arange(len(loader.dataset) if self.lists is None else 0))
-        if (
-            type(base) is td.TensorDataset
-            and self.is_stacked
-            and self.lists is None
-            and all(map(is_dense, base.tensors))
-        ):
-            self.whole = tensors_of(base.tensors) if base is loader.dataset else _Columns(base.tensors, rows)
+        base, rows = unwrap_subsets(loader.dataset, np.arange(len(loader.dataset) if self.lists is None else 0))
+        is_plain = type(base) is td.TensorDataset and self.is_stacked and self.lists is None
+        if is_plain and all(map(is_dense, base.tensors)):
+            views: dict[str, Any] = {f"[{index}]": _SubsetColumn(x, rows) for index, x in enumerate(base.tensors)}
+            self.whole = tensors_of(base.tensors) if base is loader.dataset else views
             self.rows = None if np.array_equal(self.used, np.arange(len(rows))) else self.used
         self.undo = Undo() if self.whole is not None else Undo(loader.dataset, loader.collate_fn, budget=2**24)
         if self.undo.streams:
@@ -188,7 +195,8 @@ class Loaded(Indexed):
         if sampler is not None and self.used.dtype.kind == "i":
             self.size, self.shuffles = batcher.batch_size, type(sampler) in (td.RandomSampler, td.SubsetRandomSampler)
             order = np.random.default_rng(0).permutation(self.used) if self.shuffles else self.used
-            self.order = np.resize(order, len(sampler) - len(sampler) % self.size * batcher.drop_last)
+            dropped = len(sampler) % self.size if batcher.drop_last else 0
+            self.order = np.resize(order, len(sampler) - dropped)
             return
         self.lists = _epoch(loader, 0)
         drawn = [repr(row) for each in self.lists for row in (each if isinstance(each, list) else [each])]
@@ -210,36 +218,22 @@ class Loaded(Indexed):
             if not self.data.num_workers:
                 return super().get(indices)  # a passing fault is no reason to refuse the fit
             try:  # the data set may depend on being in a worker
-                return SampledBatch(
-                    self.through_workers([indices], 1)[0], indices if isinstance(indices, list) else [indices]
-                )
+                rows = indices if isinstance(indices, list) else [indices]
+                return SampledBatch(through_workers(self.data, [indices])[0], rows, True)
             except CannotApply:
                 raise
             except Exception:
                 pass
             raise
 
-    def through_workers(self, lists: list[Any], workers: int) -> list[Any]:
-        "The batches for `lists`, from real workers that start as the loader's do."
-        loader, how = self.data, self.data.multiprocessing_context
-        method = how.get_start_method() if how else multiprocessing.get_start_method(allow_none=True)
-        if (method or multiprocessing.get_all_start_methods()[0]) != "fork":
-            raise CannotApply("This needs loader workers, and here they take seconds to start.")
-        plan: Any = {"sampler": lists, "batch_size": None} if loader.batch_sampler is None else {"batch_sampler": lists}
-        same = {name: getattr(loader, name) for name in ("collate_fn", "worker_init_fn")}
-        private = td.DataLoader(
-            loader.dataset, num_workers=workers, timeout=60, multiprocessing_context="fork", **plan, **same
-        )
-        return list(private)
-
     def _suspects(self) -> list[int]:
         "The batches with the rows that stand out in the arrays that the data set holds."
         if self.lists is not None:
             return []
-        (base, rows), odd = base_of(self.data.dataset, self.order), []
+        (base, rows), odd = unwrap_subsets(self.data.dataset, self.order), []
         for array in self.undo.numbers():
             if array.ndim and hasattr(base, "__len__") and len(array) == len(base) and len(rows):
-                totals = numbers_of(array.reshape(len(array), -1).sum(1)).cpu()[torch.from_numpy(rows)]
+                totals = numbers_of(array.reshape(len(array), -1).sum(1)).cpu()[rows]
                 if totals.is_floating_point():
                     odd += (~totals.isfinite()).nonzero()[:3, 0].tolist()
                 else:

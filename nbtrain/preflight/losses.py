@@ -14,24 +14,19 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.nn.functional as F
 
-from nbtrain.preflight.check import (
-    CheckType,
-    PreflightContext,
-    model_check,
-    preflight_check,
-)
+from .check import CheckType, PreflightContext, model_check, preflight_check
 from .labels import column_of
 from .probe import Probe
 from .report import CheckResult
 from .sample import CannotApply
-from .watch import BY_CLASS, DISTANCES, Call
+from .watch import BY_CLASS, DISTANCES, LossCall
 
 # %% auto #0
 __all__ = ['reach', 'double_activation', 'normalized_dimension', 'log_probabilities', 'broadcast', 'output_range',
            'against_chance', 'initial_loss']
 
 # %% ../../nbs/preflight/losses.ipynb #75669104
-def _calls(context: PreflightContext, *kinds: str) -> list[Call]:
+def _calls(context: PreflightContext, *kinds: str) -> list[LossCall]:
     probe = context.prober()
     if probe.loop.hooks.listeners["after_outputs"] and probe.updaters[0].forward.loss is not None:
         raise CannotApply("A callback may change the outputs on their way to the loss.")
@@ -50,7 +45,7 @@ def _sums_to_one(values: torch.Tensor, dim: int, logs: bool = False) -> bool:
 _amplified: WeakKeyDictionary[Probe, list[tuple[float, float]]] = WeakKeyDictionary()
 
 
-def _limits(call: Call, is_positive: bool) -> tuple[float, float]:
+def _limits(call: LossCall, is_positive: bool) -> tuple[float, float]:
     values = call.input.float().flatten()
     if call.learns or len(values) < 6 or values.isnan().any() or values.min() == values.max():
         return -math.inf, math.inf  # a parameter that comes after the last layer can move any limit
@@ -62,7 +57,7 @@ def _limits(call: Call, is_positive: bool) -> tuple[float, float]:
     return round(low, 3) + 0.0 if at_low else -math.inf, round(high, 3) + 0.0 if at_high else math.inf
 
 
-def reach(call: Call, probe: Probe) -> tuple[float, float]:
+def reach(call: LossCall, probe: Probe) -> tuple[float, float]:
     "The lowest and highest value that the input of `call` can ever have; infinite where no limit was found."
     calls = probe.trial.watcher.calls
     if probe not in _amplified:
@@ -91,7 +86,7 @@ def double_activation(data: Any, context: PreflightContext) -> CheckResult:
     return CheckResult.passed("The loss gets raw scores.")
 
 
-def _has_one_score(call: Call, probe: Probe) -> bool:
+def _has_one_score(call: LossCall, probe: Probe) -> bool:
     if call.input.ndim > 1:
         return call.input.shape[1] == 1 < len(call.input) and column_of(call, probe) is not None
     is_batch = len(call.input) == len(probe.part.rows) > 1 and probe.sample.is_stacked
@@ -176,7 +171,7 @@ def broadcast(data: Any, context: PreflightContext) -> CheckResult:
     return CheckResult.passed("Outputs and targets have the same shape.")
 
 
-def _all_targets(call: Call, probe: Probe) -> torch.Tensor:
+def _all_targets(call: LossCall, probe: Probe) -> torch.Tensor:
     assert call.target is not None
     path, sample = column_of(call, probe), probe.sample
     is_at_hand = path is not None and sample.whole is not None
@@ -212,13 +207,13 @@ def output_range(data: Any, context: PreflightContext) -> CheckResult:
     return CheckResult.passed("The outputs can reach the targets.")
 
 # %% ../../nbs/preflight/losses.ipynb #71b10617
-def against_chance(calls: list[Call]) -> Iterator[tuple[Call, float, float]]:
+def against_chance(calls: list[LossCall]) -> Iterator[tuple[LossCall, float, float]]:
     "Each call whose chance level is known, with its mean loss and that level."
     for call in (call for call in calls if call.learns and call.target is not None):
         values, target = call.input.float(), call.target
         assert target is not None
         if call.kind in ("cross_entropy", "nll_loss") and values.ndim > 1 and values.shape[1] > 1:
-            options = {} if target.is_floating_point() else {"ignore_index": call.options.get("ignore_index", -100)}
+            options = {} if target.is_floating_point() else {"ignore_index": call.ignore_index}
             if not target.is_floating_point() or _sums_to_one(target, 1):
                 target = target.float() if target.is_floating_point() else target
                 yield call, float(getattr(F, call.kind)(values, target, **options)), math.log(values.shape[1])

@@ -17,12 +17,7 @@ from ..base.compat import CONVOLUTIONS, DROPOUTS
 from ..base.errors import ConfigError, DatasetError, counted, listed
 from ..base.undo import is_dense, is_own
 from ..data.identity import spread
-from nbtrain.preflight.check import (
-    CheckType,
-    PreflightContext,
-    model_check,
-    preflight_check,
-)
+from .check import CheckType, PreflightContext, model_check, preflight_check
 from .probe import Probe
 from .report import CheckResult, Status
 from .sample import CannotApply

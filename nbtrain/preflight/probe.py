@@ -218,15 +218,9 @@ class Probe:
             raise CannotApply("This cannot be judged until the training step works.")
         return self.trial
 
-    def attempt(
-        self,
-        part: SampledBatch,
-        backward: bool = True,
-        sample: Sample | None = None,  # where `part` is from
-        **options: Any,  # for `try_batch`
-    ) -> Trial:
-        "One batch through every phase. Call it in a `sandbox`."
-        samples = list(part.rows) if part.rows and (sample or self.sample).has_indices else []
+    def attempt(self, part: SampledBatch, backward: bool = True, **options: Any) -> Trial:
+        "One batch through every phase, with the `options` of `try_batch`. Call it in a `sandbox`."
+        samples = list(part.rows) if part.has_indices else []
         held = {updater: self.held_by(updater) for updater in self.updaters}
         return try_batch(self.model, held, part.batch, samples, backward, **options)
 

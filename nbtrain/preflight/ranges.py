@@ -14,15 +14,12 @@ from typing import Any
 import torch
 
 from ..base.errors import counted
-from nbtrain.preflight.check import (
-    PreflightCheck,
-    PreflightContext,
-)
+from .check import PreflightCheck, PreflightContext
 from .integrity import places, sample_check, samples_of
 from .labels import column_of, label_column
 from .probe import Probe
 from .report import CheckResult, Status
-from .sample import CannotApply, Found, Sample
+from .sample import CannotApply, Matches, Sample
 from .watch import BINARY
 
 # %% auto #0
@@ -42,7 +39,7 @@ def _extremes(sample: Sample, path: str, known: torch.Tensor | None) -> Iterator
             yield value
 
 
-def _out_of_range(sample: Sample, found: Found, limits: Any, training: bool) -> CheckResult:
+def _out_of_range(sample: Sample, found: Matches, limits: Any, training: bool) -> CheckResult:
     where = " of the validation data" * (not training)
     message = (
         f"{counted(found.count, 'value')} outside {limits[0]:g} to {limits[1]:g} in {sample.name(found.path)}{where}"
@@ -64,7 +61,7 @@ def _binary_strays(probe: Probe, sample: Sample, training: bool) -> CheckResult 
         if (found := sample.find(path, partial(_outside, -0.01, 1.01, 0))).count:
             finding = _out_of_range(sample, found, (0, 1), training)
             finding = replace(finding, status=Status.WARNING, repair="A binary loss takes 0 and 1. Map to those.")
-            error = probe.run(sample.holding(found.places[0][0]), training, sample=sample).error
+            error = probe.run(sample.holding(found.places[0][0]), training).error
             return probe.verdict(finding, error) if error else finding
     return None
 
@@ -72,14 +69,14 @@ def _binary_strays(probe: Probe, sample: Sample, training: bool) -> CheckResult 
 def _stray(probe: Probe, sample: Sample, training: bool, path: str, value: int) -> CheckResult | None:
     "The finding, if the step cannot take the batch that has `value` in this column."
     row = sample.find(path, partial(torch.eq, other=value), 1).places[0][0]
-    trial = probe.run(sample.holding(row), training, backward=False, sample=sample)
+    trial = probe.run(sample.holding(row), training, backward=False)
     if trial.error is None:
         return None
     if (stray := trial.watcher.stray) and sample.find(path, partial(torch.eq, other=stray.value), 1).count:
         is_token = stray.function == "embedding"
         if sample.target is not None and is_token == (path == sample.target):
             return None  # another column is at fault
-        ignored = next((call.options.get("ignore_index", -100) for call in reversed(trial.watcher.calls)), -100)
+        ignored = next((call.ignore_index for call in reversed(trial.watcher.calls)), -100)
         finding = _out_of_range(
             sample, sample.find(path, partial(_outside, *stray.limits, ignored)), stray.limits, training
         )

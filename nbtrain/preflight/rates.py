@@ -230,7 +230,11 @@ def overfit_one_batch(steps: int = 500, samples: int = 8, fraction: float = 0.2)
             raise CannotApply("This needs one loss, which is above zero.")
         if probe.sample.is_stacked:
             few = map_leaves(lambda x: x[:samples] if is_dense(x) and x.shape[:1] == (count,) else x, part.batch)
-            part = part if probe.run(SampledBatch(few, ())).error else SampledBatch(few, part.rows[:samples])
+            part = (
+                part
+                if probe.run(SampledBatch(few, ())).error
+                else SampledBatch(few, part.rows[:samples], part.has_indices)
+            )
         goal, probe.seconds = fraction * probe.run(part).loss, max(probe.seconds, 0)
         left, losses = probe.seconds, trial_losses(probe, part, steps, scheduled=False, enough=goal)[:, 0]
         probe.seconds = left  # it was asked for, so it does not count against the other checks

@@ -15,15 +15,31 @@ from torch.utils import data as td
 from ..base.tree import leaves
 from ..core.batches import Batches
 from ..data.identity import is_array
-from .loaders import Indexed, Loaded, base_of
+from .loaders import IndexedSample, LoaderSample, unwrap_subsets
 from .sample import CannotApply, Sample
 from .tables import Ragged, Table, numbers_of
 
 # %% auto #0
-__all__ = ['read']
+__all__ = ['read', 'SampleCache']
+
+# %% ../../nbs/preflight/readers.ipynb #f6eebe8b
+def _batch_of_one(part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {key: _batch_of_one(each) for key, each in part.items()}
+    if isinstance(part, list | tuple) and not all(isinstance(each, int | float | np.number) for each in part):
+        return [_batch_of_one(each) for each in part]
+    is_numbers = isinstance(part, int | float | np.number | list | tuple) or is_array(part)
+    return numbers_of(part if is_array(part) else np.array(part))[None] if is_numbers else [part]
+
+
+def _by_sample(dataset: Any) -> Sample:
+    if not len(dataset):
+        return Sample([])
+    is_tensors = type(unwrap_subsets(dataset, np.arange(0))[0]) is td.TensorDataset
+    return LoaderSample(td.DataLoader(dataset, collate_fn=None if is_tensors else lambda rows: _batch_of_one(rows[0])))
 
 # %% ../../nbs/preflight/readers.ipynb #e38b105b
-def _alone(data: Any) -> Sample | None:
+def _read_without_trainer(data: Any) -> Sample | None:
     if isinstance(data, np.ndarray) and data.dtype == object and data.ndim == 1:
         data = data.tolist()
     if isinstance(data, Mapping):
@@ -43,38 +59,16 @@ def _alone(data: Any) -> Sample | None:
     rows = [row.tolist() if isinstance(row, torch.Tensor) else row for row in data]
     return Ragged(rows) if len({np.shape(row) for row in rows}) > 1 else Table(numbers_of(rows))
 
-
-def _as_batch(samples: list[Any]) -> Any:
-    "One sample as a batch. Unlike torch's own collation, this takes a list of numbers for a row."
-
-    def stacked(part: Any) -> Any:
-        if isinstance(part, Mapping):
-            return {key: stacked(each) for key, each in part.items()}
-        if isinstance(part, list | tuple) and not all(isinstance(each, int | float | np.number) for each in part):
-            return [stacked(each) for each in part]
-        is_numbers = isinstance(part, int | float | np.number | list | tuple) or is_array(part)
-        return numbers_of(part if is_array(part) else np.array(part))[None] if is_numbers else [part]
-
-    return stacked(samples[0])
-
-
-def _by_sample(dataset: Any) -> Sample:
-    if not len(dataset):
-        return Sample([])
-    is_tensors = type(base_of(dataset, np.arange(0))[0]) is td.TensorDataset
-    return Loaded(td.DataLoader(dataset, batch_size=1, collate_fn=None if is_tensors else _as_batch))
-
-
+# %% ../../nbs/preflight/readers.ipynb #a8a1b601
 def read(data: Any, as_batches: bool = False) -> Sample:
     "A sample of `data`. Raises `CannotApply` for data that reading might use up."
-    if not as_batches and (sample := _alone(data)) is not None:
+    if not as_batches and (sample := _read_without_trainer(data)) is not None:
         return sample
-    if getattr(type(data), "__iter__", None) is Batches.__iter__ and type(data).indices is Batches.indices:
-        return Indexed(data)
-    if getattr(type(data), "__iter__", None) is td.DataLoader.__iter__ and not isinstance(
-        data.dataset, td.IterableDataset
-    ):
-        return Loaded(data)
+    iterate = getattr(type(data), "__iter__", None)
+    if iterate is Batches.__iter__ and type(data).indices is Batches.indices:
+        return IndexedSample(data)
+    if iterate is td.DataLoader.__iter__ and not isinstance(data.dataset, td.IterableDataset):
+        return LoaderSample(data)
     if isinstance(data, list | tuple):
         return Sample(data)
     if not hasattr(data, "__iter__") or isinstance(data, str):
@@ -82,3 +76,21 @@ def read(data: Any, as_batches: bool = False) -> Sample:
     raise CannotApply(
         "The data is a stream, and reading it might use it up. To check it, give trainer.check a list of a few batches."
     )
+
+# %% ../../nbs/preflight/readers.ipynb #35358b2e
+class SampleCache:
+    "`read`, only once for each object."
+
+    def __init__(self, as_batches: bool = False) -> None:
+        self.as_batches = as_batches
+        self._known: dict[int, tuple[Sample | str, Any]] = {}  # the data is held, so that its id is not reused
+
+    def __call__(self, data: Any) -> Sample:
+        if id(data) not in self._known:
+            try:
+                self._known[id(data)] = (read(data, self.as_batches), data)
+            except CannotApply as reason:
+                self._known[id(data)] = (str(reason), data)
+        if isinstance(sample := self._known[id(data)][0], str):
+            raise CannotApply(sample)
+        return sample

@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 from ..base.errors import counted, listed, suggest
@@ -18,7 +19,7 @@ from ..base.errors import counted, listed, suggest
 # %% auto #0
 __all__ = ['Status', 'CheckResult', 'PreflightReport']
 
-# %% ../../nbs/preflight/report.ipynb #c5858fb6
+# %% ../../nbs/preflight/report.ipynb #be7a2645
 class Status(StrEnum):
     "How a check ended."
 
@@ -27,7 +28,7 @@ class Status(StrEnum):
     SKIPPED = "skipped"  # it could not apply, so it says nothing either way
     PASSED = "passed"
 
-
+# %% ../../nbs/preflight/report.ipynb #2f0f1217
 def _plain(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
@@ -37,7 +38,7 @@ def _plain(value: Any) -> Any:
     is_number = isinstance(value, float) and math.isfinite(value)
     return value if is_number or isinstance(value, int | str | None) else str(value)
 
-
+# %% ../../nbs/preflight/report.ipynb #bceb6398
 @dataclass(frozen=True)
 class CheckResult:
     "What one check found."
@@ -86,8 +87,10 @@ class CheckResult:
 
     def _advice(self) -> list[str]:
         "For a problem: the repair, and how to turn the check off."
+        if not self.is_problem:
+            return []
         off = f'If this is intended: preflight=Preflight.default().without("{self.name}")'
-        return [*[f"Repair: {self.repair}"] * bool(self.repair), off] if self.is_problem else []
+        return [f"Repair: {self.repair}", off] if self.repair else [off]
 
     def to_dict(self) -> dict[str, Any]:
         "As data that JSON can hold."
@@ -97,16 +100,14 @@ class CheckResult:
     def __str__(self) -> str:
         return "\n".join([f"{self.status.upper()} {self.name}: {self.message}", *self._advice()])
 
-# %% ../../nbs/preflight/report.ipynb #09659e81
+# %% ../../nbs/preflight/report.ipynb #bd410568
 _COLOURS = {"failed": "#d1242f", "warning": "#bf8700", "skipped": "#818b98", "passed": "#2da44e"}
 
 
 def _wrapped(result: CheckResult) -> str:
     head, *rest = str(result).splitlines()
-    lines = [textwrap.fill(head, 110, initial_indent="  ", subsequent_indent="    ")]
-    return "\n".join(
-        lines + [textwrap.fill(each, 110, initial_indent="    ", subsequent_indent="    ") for each in rest]
-    )
+    fill = partial(textwrap.fill, width=110, initial_indent="    ", subsequent_indent="    ")
+    return "\n".join([fill(head, initial_indent="  "), *map(fill, rest)])
 
 
 def _card(result: CheckResult) -> str:
@@ -116,7 +117,7 @@ def _card(result: CheckResult) -> str:
         f'<b style="color:{colour}">{result.status}</b> <code>{html.escape(result.name)}</code> {words}</div>'
     )
 
-
+# %% ../../nbs/preflight/report.ipynb #3a000f60
 @dataclass(frozen=True, repr=False)
 class PreflightReport:
     "The results of a preflight. Index it by a check's name."
@@ -153,16 +154,14 @@ class PreflightReport:
 
     def line(self) -> str:
         "The verdict, on one line."
-        counts = self.counts
-        parts = []
-        for status, words in (
-            ("failed", f"{counts['failed']} failed"),
-            ("warning", counted(counts["warning"], "warning")),
-        ):
+        counts, parts = self.counts, []
+        problems = {"failed": f"{counts['failed']} failed", "warning": counted(counts["warning"], "warning")}
+        for status, words in problems.items():
             if names := [result.name for result in self if result.status == status]:
                 parts.append(f"{words} ({listed(names, 4)})")
         parts.append(f"{counted(counts['passed'], 'check')} passed")
-        parts += [f"{counts['skipped']} skipped"] * bool(counts["skipped"])
+        if counts["skipped"]:
+            parts.append(f"{counts['skipped']} skipped")
         return f"Preflight: {', '.join(parts)}"
 
     def _others(self) -> list[CheckResult]:

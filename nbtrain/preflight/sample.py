@@ -6,8 +6,7 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,8 +21,7 @@ from ..data.identity import spread
 from ..engine.forward import is_row
 
 # %% auto #0
-__all__ = ['WHOLE_ROWS', 'SAMPLED_ROWS', 'MOST_BYTES', 'MOST_SECONDS', 'CannotApply', 'tensors_of', 'SampledBatch', 'Found',
-           'Sample']
+__all__ = ['CannotApply', 'tensors_of', 'SampledBatch', 'Matches', 'Sample']
 
 # %% ../../nbs/preflight/sample.ipynb #fa164bfa
 class CannotApply(Exception):
@@ -42,13 +40,14 @@ def tensors_of(batch: Any) -> dict[str, torch.Tensor]:
             found[path] = leaf
     return found
 
-
+# %% ../../nbs/preflight/sample.ipynb #20db7106
 @dataclass
 class SampledBatch:
     "One batch, with its data set indices (or, where the data has none, its rows' places in the epoch)."
 
     batch: Any
     rows: Sequence[Any]
+    has_indices: bool = False
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -56,23 +55,36 @@ class SampledBatch:
 
 
 @dataclass
-class Found:
+class Matches:
     "Where some values are."
 
     path: str
     count: int
     places: list[tuple[Any, Any]]  # the first few, as (row, column)
 
+
+def _places(mask: torch.Tensor, rows: Sequence[Any], most: int) -> Iterator[tuple[Any, Any]]:
+    for row, *rest in mask.nonzero()[:most].tolist():
+        index = rows[row if len(rows) == len(mask) else 0]
+        yield index.item() if hasattr(index, "item") else index, tuple(rest) if len(rest) > 1 else sum(rest)
+
+# %% ../../nbs/preflight/sample.ipynb #e15265cf
+def _spaced_rows(chunks: list[tuple[Sequence[Any], torch.Tensor]], most: int, by_index: bool) -> torch.Tensor:
+    indices = np.concatenate([np.asarray(rows) for rows, _ in chunks])
+    order = np.argsort(indices, kind="stable") if by_index and indices.ndim == 1 else np.arange(len(indices))
+    picks = order[spread(len(order), most)]
+    if len(indices) <= 4 * most:
+        return torch.cat([x for _, x in chunks]).cpu()[picks]
+    starts = np.cumsum([0, *(len(x) for _, x in chunks)])
+    numbers = np.searchsorted(starts, picks, side="right") - 1
+    return torch.stack([chunks[n][1][pick - starts[n]] for n, pick in zip(numbers, picks)]).cpu()
+
 # %% ../../nbs/preflight/sample.ipynb #4d50f713
-WHOLE_ROWS, SAMPLED_ROWS, MOST_BYTES, MOST_SECONDS = 5_000, 1_024, 2**27, 0.3
-
-
 class Sample:
     "What can be seen of a list of batches; the base of the readers for other data."
 
     shuffles: bool | None = False  # whether two epochs differ in order; None if that is unknown
     resamples = False  # whether an epoch draws some samples more often than others
-    has_indices = False  # whether a part's rows are data set indices
     is_complete = True  # whether the batches that can be asked for are a whole epoch
     is_stacked = False  # whether the first dimension is known to count the samples
     whole: Mapping[str, torch.Tensor] | None = None  # the columns, where they are in memory
@@ -102,9 +114,6 @@ class Sample:
         "Batch `number` of an epoch, afresh."
         return SampledBatch(self.data[number], range(*self._starts[number : number + 2]))
 
-    def _choose(self) -> list[SampledBatch]:
-        return [self.part(number) for number in range(self.batches)]
-
     def part(self, number: int = 0) -> SampledBatch:
         "Batch `number` of an epoch; -1 is the last."
         if not self.batches:
@@ -114,25 +123,10 @@ class Sample:
             self._loaded[number] = self.load(number)
         return self._loaded[number]
 
-    def some(self, first: Sequence[int] = ()) -> list[SampledBatch]:
-        "As many batches as the budget allows, in order, starting with those numbered `first`."
-        wanted, began = WHOLE_ROWS if self.total <= WHOLE_ROWS else SAMPLED_ROWS, time.perf_counter()
-        numbers = np.random.default_rng(0).permutation(spread(self.batches, WHOLE_ROWS)).tolist()
-        parts, rows, size = {}, 0, 0
-        for number in dict.fromkeys([0, *first, *numbers] if numbers else ()):
-            try:
-                parts[number] = part = self.part(number)
-                rows, size = rows + len(part.rows), size + sum(each.nbytes for each in part.tensors.values())
-            except DatasetError as error:
-                self.errors.append(error)
-            if rows >= wanted or size > MOST_BYTES or time.perf_counter() - began > MOST_SECONDS or self.errors[2:]:
-                break
-        return [parts[number] for number in sorted(parts)]
-
     @cached_property
     def parts(self) -> list[SampledBatch]:
         "The batches that the checks look at."
-        return self._choose()
+        return [self.part(number) for number in range(self.batches)]
 
     @property
     def seen(self) -> int:
@@ -175,38 +169,33 @@ class Sample:
             if self.rows is None:
                 yield range(start, min(start + size, self.total)), column[start : start + size]
             else:
-                yield self.rows[start : start + size], column[torch.from_numpy(self.rows[start : start + size])]
+                yield self.rows[start : start + size], column[self.rows[start : start + size]]
 
     def column(self, path: str, most: int = 2_000, by_index: bool = False) -> torch.Tensor:
         "Up to `most` evenly spaced rows of a column, on the CPU: in the order of the epoch, or else `by_index`."
         if self.whole is not None:
             rows = spread(self.total, most)
             rows = rows if self.rows is None else (np.sort(self.rows) if by_index else self.rows)[rows]
-            return self.whole[path][torch.from_numpy(rows)].cpu()
+            return self.whole[path][rows].cpu()
         chunks = list(self.chunks(path))
         if len(chunks) < len(self.parts) or len({(len(rows) == len(x), x.shape[1:]) for rows, x in chunks}) != 1:
             raise CannotApply(f"batch{path} differs in shape from batch to batch.")
         if len(chunks[0][0]) != len(chunks[0][1]):
             raise CannotApply(f"batch{path} does not have a row for each sample.")
-        indices = np.concatenate([np.asarray(rows) for rows, _ in chunks])
-        order = np.argsort(indices, kind="stable") if by_index and indices.ndim == 1 else np.arange(len(indices))
-        if len(indices) <= 4 * most:
-            return torch.cat([x for _, x in chunks]).cpu()[torch.from_numpy(order[spread(len(order), most)])]
-        starts, picks = np.cumsum([0, *(len(x) for _, x in chunks)]), order[spread(len(order), most)]
-        numbers = np.searchsorted(starts, picks, side="right") - 1
-        return torch.stack([chunks[n][1][pick - starts[n]] for n, pick in zip(numbers, picks)]).cpu()
+        return _spaced_rows(chunks, most, by_index)
 
-    def find(self, path: str, test: Any, most: int = 5) -> Found:
+    def width(self, path: str) -> int:
+        "How many values a row of a column has; at least 1."
+        return max(1, self.columns[path][0].numel())
+
+    def find(self, path: str, test: Callable[[torch.Tensor], torch.Tensor | None], most: int = 5) -> Matches:
         "Where `test(values)` is true in a column. A test may give `None` for nowhere."
-        found = Found(path, 0, [])
+        found = Matches(path, 0, [])
         for rows, values in self.chunks(path):
-            if (mask := test(values)) is None or not (count := int(mask.sum())):
-                continue
-            found.count += count
-            for row, *rest in mask.nonzero()[: most - len(found.places)].tolist() if len(found.places) < most else ():
-                index = rows[row if len(rows) == len(values) else 0]
-                column = tuple(rest) if len(rest) > 1 else sum(rest)
-                found.places.append((index.item() if hasattr(index, "item") else index, column))
+            if (mask := test(values)) is not None and (count := int(mask.sum())):
+                found.count += count
+                if len(found.places) < most:
+                    found.places += _places(mask, rows, most - len(found.places))
         return found
 
     def holding(self, row: Any) -> SampledBatch:
@@ -217,6 +206,7 @@ class Sample:
         "What to call one feature of a column: its name in a DataFrame, or else its number."
         return titles[feature] if (titles := self.titles.get(path)) else feature
 
-    def name(self, path: str) -> str:
+    def name(self, path: str, training: bool = True) -> str:
         "What to call a column in a message."
-        return "the targets" if path == self.target else f"batch{path}" if len(self.inputs) > 1 else "the inputs"
+        name = "the targets" if path == self.target else f"batch{path}" if len(self.inputs) > 1 else "the inputs"
+        return name if training else f"{name} of the validation data"

@@ -15,13 +15,10 @@ import torch
 
 from ..base.errors import listed
 from ..data.identity import spread
-from nbtrain.preflight.check import (
-    PreflightContext,
-    data_check,
-)
+from .check import PreflightContext, data_check
 from .giveaway import is_serial
 from .integrity import constant_columns
-from .loaders import Loaded, base_of
+from .loaders import LoaderSample, unwrap_subsets
 from .report import CheckResult
 from .sample import CannotApply, Sample
 
@@ -60,10 +57,15 @@ def _hashes(sample: Sample, paths: list[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _shared_indices(train: Sample, valid: Sample) -> np.ndarray:
-    if isinstance(train, Loaded) and isinstance(valid, Loaded) and train.lists is None and valid.lists is None:
+    if (
+        isinstance(train, LoaderSample)
+        and isinstance(valid, LoaderSample)
+        and train.lists is None
+        and valid.lists is None
+    ):
         (ours, rows), (theirs, others) = (
-            base_of(train.data.dataset, train.used),
-            base_of(valid.data.dataset, valid.used),
+            unwrap_subsets(train.data.dataset, train.used),
+            unwrap_subsets(valid.data.dataset, valid.used),
         )
         if ours is theirs:
             return valid.used[np.isin(others, rows)]

@@ -37,7 +37,7 @@ def numbers_of(values: Any) -> torch.Tensor:
     cells = [math.nan if x is None else x if isinstance(x, int | float | np.number) else codes[x] for x in array.flat]
     return torch.tensor(cells, dtype=torch.float64).reshape(array.shape)
 
-
+# %% ../../nbs/preflight/tables.ipynb #fb76ebd3
 class Table(Sample):
     "Columns that are in memory, with no loader."
 

@@ -17,7 +17,7 @@ from ..base.compat import base_of
 from ..base.undo import is_dense
 
 # %% auto #0
-__all__ = ['BY_CLASS', 'BINARY', 'DISTANCES', 'Call', 'Stray', 'leaves_under', 'Watcher']
+__all__ = ['BY_CLASS', 'BINARY', 'DISTANCES', 'LossCall', 'OutOfRange', 'leaves_under', 'Watcher']
 
 # %% ../../nbs/preflight/watch.ipynb #1d83f77e
 BY_CLASS = ("cross_entropy", "nll_loss", "multi_margin_loss")
@@ -31,9 +31,9 @@ _PRODUCTS = {"matmul", "__matmul__", "mm", "addmm"}
 _OTHER_LAYERS = {"embedding", "embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"}
 _MOST_CALLS = 24
 
-
+# %% ../../nbs/preflight/watch.ipynb #c1605328
 @dataclass
-class Call:
+class LossCall:
     "One call of a loss function."
 
     kind: str  # the function's name; "difference" for a subtraction
@@ -50,28 +50,27 @@ class Call:
         return (self.options.get("dim") or 0) % self.input.ndim if self.kind == "log_softmax" else self.input.ndim - 1
 
     @property
-    def counted(self) -> torch.Tensor:
-        "Which of the targets are not ignored."
-        assert self.target is not None
-        return self.target != self.options.get("ignore_index", -100)
+    def ignore_index(self) -> int:
+        return self.options.get("ignore_index", -100)
 
 
 @dataclass
-class Stray:
+class OutOfRange:
     "A value that a function cannot take."
 
     function: str
     value: float
     limits: tuple[float, float]  # both ends included
 
-
+# %% ../../nbs/preflight/watch.ipynb #fba64939
 def leaves_under(loss: Any) -> list[torch.Tensor]:
     "The tensors that the gradient of `loss` would reach."
     found, waiting, seen = [], [getattr(loss, "grad_fn", None)], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
+            if hasattr(node, "variable"):
+                found.append(node.variable)
             waiting += [each for each, _ in node.next_functions]
     return found
 
@@ -79,8 +78,8 @@ def leaves_under(loss: Any) -> list[torch.Tensor]:
 def _is_weight(thing: Any) -> bool:
     return isinstance(thing, torch.Tensor) and isinstance(base_of(thing), nn.Parameter)
 
-
-def _drops(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
+# %% ../../nbs/preflight/watch.ipynb #046b6ada
+def _is_dropout(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
     if "dropout" in name:
         rate, is_on = (*args[1:3], None, None)[:2]
         return bool(kwargs.get("p", rate) and kwargs.get("training", kwargs.get("train", is_on)))
@@ -98,8 +97,8 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.amplify = amplify
         self.depth = 0  # above zero while the model's own forward is running
-        self.calls: list[Call] = []
-        self.stray: Stray | None = None
+        self.calls: list[LossCall] = []
+        self.stray: OutOfRange | None = None
         self.dropout: str | None = None  # the function that dropped
         self.has_batch_statistics = False
         self.first_inputs: list[torch.Tensor] = []
@@ -120,7 +119,7 @@ class Watcher(TorchFunctionMode):
             self._within(name, first, classes - 1)
         elif name == "batch_norm":
             self.has_batch_statistics |= bool(kwargs.get("training", args[5:6] == (True,)))
-        elif _drops(name, args, kwargs):
+        elif _is_dropout(name, args, kwargs):
             self.dropout = name
         elif name in _COMPARISONS and first is self._uniform and isinstance(second, float):
             self.dropout = "a mask made with rand"
@@ -142,7 +141,7 @@ class Watcher(TorchFunctionMode):
         if is_dense(input) and input.ndim and input.numel() and len(self.calls) < _MOST_CALLS:
             target = target.detach() if is_dense(target) else None
             learns = input.requires_grad and (not self.amplify or any(map(_is_weight, leaves_under(input))))
-            self.calls.append(Call(kind, input.detach(), target, options, learns))
+            self.calls.append(LossCall(kind, input.detach(), target, options, learns))
 
     def _loss(self, name: str, input: Any, target: Any, options: Mapping[str, Any]) -> None:
         if name == "log_softmax":
@@ -169,7 +168,7 @@ class Watcher(TorchFunctionMode):
 
     def _within(self, name: str, values: torch.Tensor, highest: int) -> None:
         if len(bad := values[(values < 0) | (values > highest)]):
-            self.stray = Stray(name, bad[0].item(), (0, highest))
+            self.stray = OutOfRange(name, bad[0].item(), (0, highest))
             kind = RuntimeError if name in ("one_hot", "binary_cross_entropy") else IndexError
             what = "Index" if name == "embedding" else "Target"
             raise kind(f"{what} {self.stray.value:g} is out of bounds: {name} takes 0 to {highest} here.")
