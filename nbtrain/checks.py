@@ -64,15 +64,11 @@ def _pieces(values: Any) -> Iterator[torch.Tensor]:
         yield values if values.dtype in _SUMMABLE else values.to(torch.cfloat if values.is_complex() else torch.float)
 
 
-def _can_be_nonfinite(array: torch.Tensor | np.ndarray) -> bool:
-    return (
-        array.dtype.kind in "fc" if isinstance(array, np.ndarray) else array.is_floating_point() or array.is_complex()
-    )
-
-
 def count_nonfinite(array: torch.Tensor | np.ndarray) -> tuple[int, int]:
     "How many values are NaN, and how many are infinite."
-    if not _can_be_nonfinite(array):
+    if isinstance(array, np.ndarray) and array.dtype.kind not in "fc":
+        return 0, 0
+    if isinstance(array, torch.Tensor) and not (array.is_floating_point() or array.is_complex()):
         return 0, 0
     values = _stored(array)
     whole = [values] if isinstance(values, torch.Tensor) and values.dtype in _SUMMABLE else _pieces(values)
@@ -104,30 +100,26 @@ def _statistics(array: Any) -> str:
         return f"value {mean:.4g}"
     return f"range [{lows.min():.4g}, {highs.max():.4g}], mean {mean:.3g}, std {std:.3g}"
 
-
+# %% ../nbs/checks.ipynb #267666e9
 def _summary(array: Any) -> str:
     kind, device = str(array.dtype).removeprefix("torch."), "numpy"
     if isinstance(array, torch.Tensor):
         if is_lazy(array):
             return f"{kind}, not yet initialised"
-        kind, device = "sparse " * ("sparse" in str(array.layout)) + kind, str(array.device)
+        kind, device = f"sparse {kind}" if "sparse" in str(array.layout) else kind, str(array.device)
     shape = "[ragged]" if getattr(array, "is_nested", False) else list(array.shape)
-    nans, infs = count_nonfinite(array)
-    parts = [
-        f"{kind}{shape} on {device}",
-        _statistics(array),
-        f"{nans:,} NaN" * bool(nans),
-        f"{infs:,} inf" * bool(infs),
-    ]
-    return ", ".join(filter(None, parts))
+    counts = [f"{count:,} {name}" for name, count in zip(("NaN", "inf"), count_nonfinite(array)) if count]
+    return ", ".join(filter(None, [f"{kind}{shape} on {device}", _statistics(array), *counts]))
 
 
 def summarize(
     tensor: Any,  # a tensor, an array, or a container of them
 ) -> str:
     "Shape, dtype, device, range, mean, deviation, and any NaN and infinities; for a container, of each tensor in it."
-    lines = [f"{path}: " * bool(path) + _summary(array) for path, array in arrays(tensor)]
-    return "; ".join(lines[:8] + [f"and {len(lines) - 8:,} more"] * (len(lines) > 8)) or type(tensor).__name__
+    lines = [f"{path}: {_summary(array)}" if path else _summary(array) for path, array in arrays(tensor)]
+    if len(lines) > 8:
+        lines[8:] = [f"and {len(lines) - 8:,} more"]
+    return "; ".join(lines) or type(tensor).__name__
 
 # %% ../nbs/checks.ipynb #b8a48fe5
 def _check(tensor: Any, kinds: slice, noun: str, msg: str | None, name: str | None, raises: bool, fields: Any) -> bool:
@@ -148,7 +140,8 @@ def _check(tensor: Any, kinds: slice, noun: str, msg: str | None, name: str | No
         raise ConfigError(f"msg={msg!r} asks for {error}, but the fields are {', '.join(fields)}.") from None
     if bad[0][0]:
         text += "".join(f"\n    in {path}: {_summary(array)}" for path, array, _ in bad[:8])
-        text += f"\n    and in {len(bad) - 8:,} more" * (len(bad) > 8)
+        if len(bad) > 8:
+            text += f"\n    and in {len(bad) - 8:,} more"
     elif msg is None:
         text += f" in {_summary(bad[0][1])}"
     if raises:
@@ -156,7 +149,7 @@ def _check(tensor: Any, kinds: slice, noun: str, msg: str | None, name: str | No
     logging.getLogger("nbtrain" if name is None else name).warning(text)
     return True
 
-
+# %% ../nbs/checks.ipynb #e026cce4
 def check_tensor(
     tensor: Any,  # a tensor, an array, or a container of them
     msg: str | None = None,  # a format string; it gets `abs_num`, `rel_num` (a fraction of all values) and `kwargs`

@@ -90,18 +90,18 @@ def _verify_record(fit: Path) -> None:
         run = load_run(fit)
     if run.status not in ("finished", "stopped"):  # its record may be ahead of its checkpoints
         return
-    steps = [series.steps[-1] for series in run.history.values()]
-    if run.last is None or (run.last.step or 0) < max(steps, default=0):
+    recorded = max((series.steps[-1] for series in run.history.values()), default=0)
+    if run.last is None or (run.last.step or 0) < recorded:
         raise CheckpointError(f"{fit} has lost its last checkpoint, or the checkpoints.json that lists it.", fit)
-    if (run.last.step or 0) > max(steps, default=0):
+    if (run.last.step or 0) > recorded:
         raise CheckpointError(f"{fit / 'history.csv'} is missing or cut short.", fit)
     if run.monitor and (scores := run.history.get(run.monitor.key)):
-        for index in ranked(scores, run.monitor.mode or "min")[:1]:
-            # A best that the run was told not to keep has the right step and no file.
-            if run.best is None or run.best.step != scores.steps[index]:
-                raise CheckpointError(f"{fit} has lost its best checkpoint, of step {scores.steps[index]}.", fit)
+        best = [scores.steps[index] for index in ranked(scores, run.monitor.mode or "min")]
+        # A best that the run was told not to keep has the right step and no file.
+        if best and (run.best is None or run.best.step != best[0]):
+            raise CheckpointError(f"{fit} has lost its best checkpoint, of step {best[0]}.", fit)
 
-
+# %% ../nbs/cli.ipynb #d9f6be29
 def _checks(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
     if path.is_file():
         yield path, partial(_verify_file, path)
@@ -180,7 +180,7 @@ def _dispatch(words: Sequence[str]) -> None:
     else:
         command, parser = _COMMANDS[words[0]], _parser(words[0])
         given: dict[str, Any] = vars(parser.parse_intermixed_args(words[1:]))
-        if any([given.pop("pdb"), given.pop("xtra")]):  # fastcore's own
+        if any([given.pop("pdb"), given.pop("xtra")]):  # fastcore adds these
             parser.error("--pdb and --xtra are not options")
         command(*given.pop("dirs", ()), **given)
 

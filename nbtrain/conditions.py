@@ -46,8 +46,11 @@ class Condition:
         if not isinstance(self.source, str):
             value = self._ask(self.source, state)
             return value is not None and bool(self.holds(value))
-        for value in self._news(state, self.source):
-            self.true_at = state.step if self.holds(value) else -1
+        if (count := _count(state, self.source)) != self.seen:
+            values = [count] if self.source in ("step", "epoch") else state.history[self.source][self.seen :]
+            self.seen = count
+            for value in values:
+                self.true_at = state.step if self.holds(value) else -1
         return self.true_at == state.step
 
     def _ask(self, function: Callable[..., Any], state: State | None) -> Any:
@@ -58,14 +61,6 @@ class Condition:
             return result[self.key]
         except LookupError:
             return None
-
-    def _news(self, state: State, key: str) -> list[float]:
-        count = _count(state, key)
-        if count == self.seen:
-            return []
-        news = [count] if key in ("step", "epoch") else state.history[key][self.seen :]
-        self.seen = count
-        return news
 
     def due(self, state: State, hook: str) -> bool:
         "Whether `hook` is a moment to ask."
@@ -134,7 +129,9 @@ class _Joined(Condition):
 
     def __call__(self, state: Any = None) -> bool:
         said = [child(state) for child in self.children]
-        return all(said) if self.operator == "&" else any(said) if self.operator == "|" else not said[0]
+        if self.operator == "~":
+            return not said[0]
+        return all(said) if self.operator == "&" else any(said)
 
     def due(self, state: State, hook: str) -> bool:
         return any(child.due(state, hook) for child in self.children)
@@ -211,7 +208,7 @@ class Highest(_Record):
 
     _sign = -1
 
-# %% ../nbs/conditions.ipynb #59cb6ddd
+# %% ../nbs/conditions.ipynb #d8b97dd0
 class AtLeast(Condition):
     "True when the value is `threshold` or more."
 
@@ -281,7 +278,7 @@ class StdDevUnder(Condition):
         full = len(self.recent) == self.window and all(map(math.isfinite, self.recent))
         return full and statistics.pstdev(self.recent) < self.threshold
 
-
+# %% ../nbs/conditions.ipynb #b1008935
 class NoImprovement(Condition):
     "True when `n` values have failed to beat the record. A value equal to the record has failed."
 

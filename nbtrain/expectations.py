@@ -32,18 +32,18 @@ def _words(shape: str | Sequence[int | str | None]) -> list[str]:
 
 
 def _shape_problems(shape: Sequence[int], words: list[str], sizes: dict[str, int]) -> Iterator[str]:
-    wanted, is_open = f"[{', '.join(words)}]", "..." in words
-    if is_open:
+    wanted, bound = f"[{', '.join(words)}]", "at least " if "..." in words else ""
+    if "..." in words:
         at = words.index("...")
         words = words[:at] + ["_"] * (len(shape) - len(words) + 1) + words[at + 1 :]
     if len(words) != len(shape):
-        yield f"it has {counted(len(shape), 'dimension')}, but {wanted} has {'at least ' * is_open}{len(words)}"
+        yield f"it has {counted(len(shape), 'dimension')}, but {wanted} has {bound}{len(words)}"
         return
     for dim, (word, size) in enumerate(zip(words, shape)):
         if word != "_" and size != (known := int(word) if word.isdigit() else sizes.setdefault(word, size)):
             yield f"dimension {dim} of {wanted} is {size}, not {known if word.isdigit() else f'{word} = {known}'}"
 
-
+# %% ../nbs/expectations.ipynb #5e17f068
 def _range_problems(tensor: torch.Tensor, low: float | None, high: float | None) -> Iterator[str]:
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     if low > high or tensor.is_complex():
@@ -63,7 +63,7 @@ def _is_dtype(tensor: torch.Tensor, dtype: Any) -> bool:
         raise ConfigError(f"dtype= takes a torch dtype, float, int, bool or complex, or several; not {dtype!r}.")
     return dtype in (tensor.dtype, bool if tensor.dtype == torch.bool else kind)
 
-
+# %% ../nbs/expectations.ipynb #037edd68
 def expect(
     tensor: torch.Tensor,
     shape: str | Sequence[int | str | None] | None = None,  # such as "batch 3 h w" or ("batch", 3, None, None)
@@ -86,18 +86,15 @@ def expect(
         device = torch.device(device)
         if device.type != tensor.device.type or device.index not in (None, tensor.device.index or 0):
             problems.append(f"it is on {tensor.device}, not {device}")
-    problems += () if range is None else _range_problems(tensor, *range)
+    if range is not None:
+        problems += _range_problems(tensor, *range)
     if problems:
         raise ValueError(f"{name} is not as expected: {'; '.join(problems)}.\n    {summarize(tensor)}")
     return sizes
 
-# %% ../nbs/expectations.ipynb #b3d0287c
+# %% ../nbs/expectations.ipynb #9a1074ce
 def _is_real(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
-
-
-def _widened(leaf: Any) -> Any:
-    return leaf.detach().double() if _is_real(leaf) else leaf
 
 
 def _gradients(function: Callable[..., Any], variables: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -109,6 +106,18 @@ def _gradients(function: Callable[..., Any], variables: Sequence[torch.Tensor]) 
     return torch.autograd.grad(loss.sum(), variables, allow_unused=True, materialize_grads=True)
 
 
+def _relative_error(at: int, found: torch.Tensor, exact: torch.Tensor, tolerance: float | None) -> float:
+    kind = torch.finfo(found.dtype)
+    error = float((found.double() - exact).norm() / exact.norm().clamp_min(kind.tiny))
+    if error > (math.sqrt(kind.eps) if tolerance is None else tolerance):
+        raise ValueError(
+            f"The gradient for input {at} is right in float64, but off by {error:.2%} in {kind.dtype}. "
+            "Compute the loss in a wider type, or in a form that cancels less."
+            f"\n    {summarize(found)}\n    {summarize(exact)}"
+        )
+    return error
+
+# %% ../nbs/expectations.ipynb #6b35f722
 @torch.enable_grad()
 def check_gradient(
     loss: Callable[..., Any],  # a function or a module; it gives a tensor, or a dict with a "loss"
@@ -131,7 +140,8 @@ def check_gradient(
         return call, tuple(arguments[at].detach().clone().requires_grad_() for at in places)
 
     own = bound(copy.deepcopy(loss) if isinstance(loss, nn.Module) else loss, inputs)
-    wide = bound(copy.deepcopy(loss).double() if isinstance(loss, nn.Module) else loss, map_leaves(_widened, inputs))
+    doubles = map_leaves(lambda leaf: leaf.detach().double() if _is_real(leaf) else leaf, inputs)
+    wide = bound(copy.deepcopy(loss).double() if isinstance(loss, nn.Module) else loss, doubles)
     with rng.preserved():
         found, exact = _gradients(*own), _gradients(*wide)
         for at, gradient in zip(places, found):
@@ -148,15 +158,3 @@ def check_gradient(
                 f"to a narrower type, or an input that sits on a kink.\n    {str(error).splitlines()[0].rstrip(',')}"
             ) from error
     return max(_relative_error(*each, tolerance) for each in zip(places, found, exact))
-
-
-def _relative_error(at: int, found: torch.Tensor, exact: torch.Tensor, tolerance: float | None) -> float:
-    kind = torch.finfo(found.dtype)
-    error = float((found.double() - exact).norm() / exact.norm().clamp_min(kind.tiny))
-    if error > (math.sqrt(kind.eps) if tolerance is None else tolerance):
-        raise ValueError(
-            f"The gradient for input {at} is right in float64, but off by {error:.2%} in {kind.dtype}. "
-            "Compute the loss in a wider type, or in a form that cancels less."
-            f"\n    {summarize(found)}\n    {summarize(exact)}"
-        )
-    return error

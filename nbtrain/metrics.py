@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
@@ -20,17 +19,9 @@ from .base.tree import join, outline, to_cpu
 # %% auto #0
 __all__ = ['accuracy', 'perplexity', 'WholeSet']
 
-# %% ../nbs/metrics.ipynb #fe893402
-@dataclass
-class Ratio:
-    "How a metric is computed from sums: `finish(total / count)`, where `parts` gives a batch's total and count."
-
-    parts: Callable[..., tuple[Any, Any]]
-    finish: Callable[[float], float]
-
-
+# %% ../nbs/metrics.ipynb #e42b9026
 def ratio_metric(higher_is_better: bool, finish: Callable[[float], float] = float) -> Callable[..., Any]:
-    "Make a metric of a function that gives a batch's total and count."
+    "Make a metric of a function that gives a batch's total and count. Its value is `finish(total / count)`."
 
     def decorate(parts: Callable[..., tuple[Any, Any]]) -> Any:
         @wraps(parts)
@@ -38,7 +29,7 @@ def ratio_metric(higher_is_better: bool, finish: Callable[[float], float] = floa
             total, count = map(float, parts(*arguments, **options))
             return finish(total / count) if count else math.nan
 
-        vars(metric).update(ratio=Ratio(parts, finish), higher_is_better=higher_is_better)
+        vars(metric).update(ratio=(parts, finish), higher_is_better=higher_is_better)
         return metric
 
     return decorate
@@ -62,7 +53,7 @@ def _classes_last(scores: torch.Tensor, targets: torch.Tensor, dim: int | None) 
         raise ValueError(f"Scores of {outline(scores)} do not fit targets of {outline(targets)}.")
     return scores if last else scores.movedim(1, -1)
 
-
+# %% ../nbs/metrics.ipynb #526308e5
 @ratio_metric(higher_is_better=True)
 def accuracy(
     outputs: torch.Tensor,  # a score for each class, or a single score for yes or no

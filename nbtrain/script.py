@@ -13,6 +13,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from operator import ge, gt, le
 from pathlib import Path, PurePath
@@ -33,29 +34,24 @@ __all__ = ['Option', 'Arguments', 'args', 'setup_logging']
 
 # %% ../nbs/script.ipynb #19b26f90
 def _number(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise ValueError("it takes a finite number")
-    return value
+    with suppress(ValueError):
+        if math.isfinite(value := float(text)):
+            return value
+    raise ValueError("it takes a finite number")
 
 
-def _whole(text: str) -> int:
-    try:
+def _integer(text: str) -> int:
+    with suppress(ValueError):
         return int(text)
-    except ValueError:
-        if not re.fullmatch(r"[\d.]+e\+?\d\d?", text, re.I) or not _number(text).is_integer():
-            raise ValueError("it takes a whole number") from None
+    if re.fullmatch(r"[\d.]+e\+?\d\d?", text, re.I) and _number(text).is_integer():
         return int(float(text))
+    raise ValueError("it takes a whole number")
 
 
 def _boolean(text: str) -> bool:
-    try:
+    with suppress(TypeError, ValueError):
         return bool(str2bool(text or "?"))
-    except (TypeError, ValueError):
-        raise ValueError("it takes true or false, yes or no, on or off, 1 or 0") from None
+    raise ValueError("it takes true or false, yes or no, on or off, 1 or 0")
 
 
 def _path(text: str) -> Path:
@@ -64,7 +60,7 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-_READERS: dict[Any, Callable[[str], Any]] = {int: _whole, float: _number, bool: _boolean, Path: _path}
+_READERS: dict[Any, Callable[[str], Any]] = {int: _integer, float: _number, bool: _boolean, Path: _path}
 
 # %% ../nbs/script.ipynb #ad7979ba
 @dataclass(frozen=True)
@@ -126,7 +122,7 @@ STANDARD = {
     "print_args": Option(False, "print all options before starting"),
 }
 
-
+# %% ../nbs/script.ipynb #edb675cb
 def _declared(name: str, given: Any) -> Option:
     if name in ("help", "trainer", "budget") or keyword.iskeyword(name) or not name.isidentifier():
         raise ConfigError(f"An option cannot be called {name!r}. Choose another name.")
@@ -172,8 +168,8 @@ def _add(parser: argparse.ArgumentParser, name: str, option: Option) -> None:
         count = {"nargs": "?", "const": True}
     parser.add_argument(_flag(name), type=read, metavar=metavar, help=help.replace("%", "%%"), **count)
 
-
-def _given(words: Iterable[str], options: Mapping[str, Option], description: str | None) -> dict[str, Any]:
+# %% ../nbs/script.ipynb #85d6f202
+def _parse(words: Iterable[str], options: Mapping[str, Option], description: str | None) -> dict[str, Any]:
     parser = argparse.ArgumentParser(
         usage="%(prog)s [options]",
         description=description and description.replace("%(", "%%("),
@@ -224,23 +220,24 @@ class Arguments(argparse.Namespace):
         return "\n".join(f"{name:{width}}  {value}" for name, value in vars(self).items())
 
 # %% ../nbs/script.ipynb #2b5aaef1
-def _settled(options: Mapping[str, Option], given: Mapping[str, Any]) -> Arguments:
+def _resolved(options: Mapping[str, Option], given: Mapping[str, Any]) -> Arguments:
     values = {name: option.default for name, option in options.items()} | dict(given)
-    for rivals, unset in ((_BUDGETS, None), (("resume", "overwrite"), False)):
-        chosen = [name for name in rivals if given.get(name)] or [name for name in rivals if values[name]]
+    for exclusive, unset in ((_BUDGETS, None), (("resume", "overwrite"), False)):
+        chosen = [name for name in exclusive if given.get(name)] or [name for name in exclusive if values[name]]
         if chosen[1:]:
             raise ConfigError(f"{' and '.join(map(_flag, chosen))} exclude each other. Choose one.")
-        values |= {name: unset for name in rivals if name not in chosen}
+        values |= {name: unset for name in exclusive if name not in chosen}
     if missing := [name for name, option in options.items() if option.required and name not in given]:
         raise ConfigError(f"{_flag(missing[0])} is required. See --help.")
-    for name in ("resume", "overwrite") if values["dir"] is None else ():
-        if given.get(name):
-            raise ConfigError(f"{_flag(name)} is about a folder. Give one with --dir.")
-        values[name] = False  # the script's default, for when there is one
+    if values["dir"] is None:
+        for name in ("resume", "overwrite"):
+            if given.get(name):
+                raise ConfigError(f"{_flag(name)} is about a folder. Give one with --dir.")
+            values[name] = False  # The script's default is for when there is a folder.
     pick_device(values["device"])
     return Arguments(**values)
 
-
+# %% ../nbs/script.ipynb #6e778ec1
 def _split(line: str) -> list[str]:
     words = shlex.shlex(line, posix=True)
     words.whitespace_split, words.commenters = True, ""
@@ -261,7 +258,7 @@ def args(
     words = _split(argv) if isinstance(argv, str) else map(str, argv)
     description = getattr(sys.modules.get("__main__"), "__doc__", None) if _is_a_file() else None
     try:
-        chosen = _settled(options, _given(words, options, description))
+        chosen = _resolved(options, _parse(words, options, description))
         setup_logging(chosen.log_level, chosen.log_file, chosen.log_mode, chosen.log_stderr)
     except ConfigError as error:
         if _in_ipython():  # where exiting is no way to report anything

@@ -6,6 +6,7 @@ import math
 import os
 import unicodedata
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from support import PauseAt, assert_same, learned, make_trainer, numbers
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from nbtrain import Batches, DatasetError, PreflightError
+from nbtrain import Batches, ConfigError, DatasetError, PreflightError
 from nbtrain.handwriting import (
     CRNN,
     CTCLoss,
@@ -31,6 +32,7 @@ from nbtrain.handwriting import (
 )
 from nbtrain.handwriting import TextImageFromTextTableDataset as Table
 from nbtrain.handwriting.images import aspect_of, open_image
+from nbtrain.handwriting.lines import numbered_lines
 
 ROWS = {"a1": "déjà vu #2", "é2": "10\u00a0m²\u00a0", "sub/a3": "日本語 مرحبا ﬁn\u2028x"}
 CLEAN = "".join(f"{id} {text}\n" for id, text in ROWS.items())
@@ -69,6 +71,62 @@ def test_tables_read_the_same_however_they_were_saved(folder, form):
         sources += [io.StringIO(SAVED[form].decode()), SAVED[form].decode().split("\n")]
     for source in sources:
         assert {item["id"]: item["txt"] for item in Table(source, folder)} == ROWS
+
+
+UNICODE = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+def lines_of(contents: bytes, encoding: str = "utf8") -> list[str]:
+    return [line for _, line in numbered_lines(io.BytesIO(contents), encoding)]
+
+
+@pytest.mark.parametrize("saved_as", UNICODE)
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_unicode_needs_no_encoding_argument(saved_as: str, end: str) -> None:
+    latin, indic = ["a1 ok", "é2 déjà"], ["a1 नमस्ते दुनिया", "a2 வணக்கம்", "a3 😀 ∑"]
+    for rows in (latin, indic, ["стр1 привет"], ["一1 日本語の行", "二2 次の行"], ["ص1 مرحبا بالعالم"] * 3000):
+        for mark in ("", "\ufeff"):
+            assert lines_of((mark + end.join(rows) + end).encode(saved_as)) == rows
+
+
+@pytest.mark.parametrize("saved_as", UNICODE)
+@pytest.mark.parametrize("row", ["стр1 привет", "一 二", "😀 1"])
+def test_a_mark_outranks_the_named_encoding_which_outranks_zero_bytes(saved_as: str, row: str) -> None:
+    for named in ("cp1252", *UNICODE):
+        assert lines_of(f"\ufeff{row}".encode(saved_as), named) == [row]
+    assert lines_of(row.encode(saved_as), saved_as) == [row]
+
+
+@pytest.mark.parametrize(
+    "saved_as, text", [("cp1252", "déjà"), ("cp1251", "привет"), ("cp1256", "مرحبا"), ("shift_jis", "日本語")]
+)
+def test_a_code_page_is_read_if_named_and_never_guessed(saved_as: str, text: str) -> None:
+    contents = f"a1 ok\ra2 {text}\r".encode(saved_as)
+    assert lines_of(contents, saved_as) == ["a1 ok", f"a2 {text}"]
+    with pytest.raises(TableError, match="line 2: .*name its encoding"):
+        lines_of(contents)
+
+
+@pytest.mark.parametrize("named", ["utf8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("row", ["a b", "a " + "日本語" * 100], ids=["tiny", "few zero bytes"])
+def test_utf16_is_read_however_few_its_zero_bytes(named: str, row: str) -> None:
+    assert lines_of(f"{row}\n".encode("utf-16-le"), named) == lines_of(f"{row}\n".encode("utf-16-be"), named) == [row]
+
+
+def test_a_binary_file_needs_only_a_read_method() -> None:
+    file = SimpleNamespace(read=io.BytesIO("a1 café\n".encode("utf-16")).read)
+    assert list(numbered_lines(file)) == [(1, "a1 café")]
+
+
+def test_a_file_that_is_no_table_is_refused_early_and_left_open() -> None:
+    for contents in (b"x" * 10**7, bytes(10**7), bytes(range(256)) * 10**4):
+        file = io.BytesIO(contents)
+        with pytest.raises(TableError, match="line 1"):
+            list(numbered_lines(file))
+        assert file.tell() < 10**6
+    with pytest.raises(ConfigError, match="unknown"):
+        list(numbered_lines(file := io.BytesIO(b"a1 ok"), "no such"))
+    assert not file.closed
 
 
 @pytest.mark.parametrize(

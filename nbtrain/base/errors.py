@@ -81,8 +81,9 @@ class TrainingError(Exception):
 
     def __str__(self) -> str:
         lines = [self.message]
-        places = [f"on rank {self.rank}"] * (self.rank is not None)
-        places += [f"in epoch {self.epoch}, with {counted(self.step or 0, 'step')} done"] * bool(self.epoch)
+        places = [] if self.rank is None else [f"on rank {self.rank}"]
+        if self.epoch:
+            places.append(f"in epoch {self.epoch}, with {counted(self.step or 0, 'step')} done")
         if places:
             lines.append(f"This was {', '.join(places)}.")
         if self.is_device_poisoned:
@@ -148,7 +149,7 @@ class NonFiniteError(StepError):
         self.where = where
         self.batch = batch  # on the CPU
 
-
+# %% ../../nbs/base/errors.ipynb #0af1ee2b
 @dataclass
 class Failure:
     "One callback or metric that failed."
@@ -221,7 +222,7 @@ class WorkerError(TrainingError):
 
 
 def _ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+    return f"ranks {listed(ranks)}" if len(ranks) > 1 else f"rank {ranks[0]}"
 
 # %% ../../nbs/base/errors.ipynb #825da120
 def listed(items: Sequence[Any], most: int = 8) -> str:
@@ -298,5 +299,6 @@ def require(module: str, extra: str) -> Any:
 def release(error: BaseException) -> None:
     "Drop the variables held by the finished frames of `error` and of all that it carries."
     carried = [*getattr(error, "later", ()), *(failure.error for failure in getattr(error, "failures", ()))]
-    for cause in (cause for each in (error, *carried) for cause in causes(each)):
-        traceback.clear_frames(cause.__traceback__)
+    for each in (error, *carried):
+        for cause in causes(each):
+            traceback.clear_frames(cause.__traceback__)

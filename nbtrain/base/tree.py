@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def _rebuilt(node: Any, children: dict[Any, Any]) -> Any:
             object.__setattr__(twin, key, child)  # the dataclass may be frozen
     return twin
 
-
+# %% ../../nbs/base/tree.ipynb #5efae414
 def map_leaves(function: Callable[[Any], Any], node: Any, depth: int = 0) -> Any:
     "A copy of `node`, in containers of the same types, with `function` applied to each leaf."
     if isinstance(node, torch.Tensor):
@@ -106,7 +107,7 @@ def batch_size(batch: Any, indices: int = 0) -> int:
     "How many samples `batch` holds, judging by its first tensor or list. It was made from so many `indices`, if known."
     columns = list((_children(batch, 0) or {}).values())
     # A list of tensors may hold one for each sample, or a few views of the whole batch.
-    lists = [column for column in columns if isinstance(column, list | tuple)] + [batch] * (indices > 1)
+    lists = [*columns, batch] if indices > 1 else columns
     if indices and any(isinstance(each, list | tuple) and len(each) == indices for each in lists):
         return indices
     whole = [column for column in columns if isinstance(column, torch.Tensor | np.ndarray)]
@@ -130,10 +131,10 @@ def outline(node: Any, depth: int = 0) -> str:
     if children is None:
         return type(node).__name__
     in_order = isinstance(node, list | tuple)
-    parts = [
-        ("" if in_order else f"{key!r}: ") + outline(child, depth + 1) for key, child in list(children.items())[:8]
-    ]
-    text = ", ".join(parts + ["..."] * (len(children) > 8))
+    shown = {key: outline(child, depth + 1) for key, child in islice(children.items(), 8)}
+    text = ", ".join(each if in_order else f"{key!r}: {each}" for key, each in shown.items())
+    if len(children) > 8:
+        text += ", ..."
     return f"[{text}]" if isinstance(node, list) else f"({text})" if in_order else f"{{{text}}}"
 
 # %% ../../nbs/base/tree.ipynb #b8451700

@@ -40,7 +40,7 @@ def _from_table(table: Any, name: str) -> np.ndarray:
         )
     return np.column_stack(columns) if columns else np.empty((len(table), 0))
 
-
+# %% ../../nbs/core/batches.ipynb #7a6f3d43
 def _from_list(items: list[Any]) -> torch.Tensor | list[Any]:
     if items and all(isinstance(item, torch.Tensor) and item.shape == items[0].shape for item in items):
         return torch.stack(items)
@@ -55,7 +55,7 @@ def _from_list(items: list[Any]) -> torch.Tensor | list[Any]:
 
 
 def _names(column: Any) -> list[str] | None:
-    return [str(title) for title in column.columns] if hasattr(column, "iloc") and column.ndim == 2 else None
+    return list(map(str, column.columns)) if hasattr(column, "iloc") and column.ndim == 2 else None
 
 
 def _column(column: Any, name: str) -> torch.Tensor | list[Any]:

@@ -62,8 +62,7 @@ class History(Mapping[str, Series]):
 
     def add(self, key: str, step: int, value: float) -> None:
         "Record `value` under `key`."
-        series = self._series.get(key)
-        if series is None:
+        if (series := self._series.get(key)) is None:
             series = self._series[key] = Series()
         series.values.append(value)
         series.steps.append(step)
@@ -97,13 +96,13 @@ class History(Mapping[str, Series]):
         "Row `index`: each key's last value since the point before. Keys with one value a step are left out."
         steps = self["step"].steps
         index = range(len(steps))[index]
-        row = {"epoch": int(self["epoch"][index]), "step": steps[index]}
+        row: dict[str, float] = {"epoch": int(self["epoch"][index]), "step": steps[index]}
         for key, series in self.items():
             last = bisect_right(series.steps, steps[index]) - 1
             fresh = last >= 0 and (index == 0 or series.steps[last] > steps[index - 1])
             if fresh and key not in row and not key.startswith("step/"):
                 row[key] = series[last]
-        return row  # type: ignore[return-value]
+        return row
 
     def points(self) -> list[dict[str, float]]:
         "A row for each point."

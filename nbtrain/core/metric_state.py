@@ -45,27 +45,25 @@ def syncs_itself(metric: Any) -> bool:
     parts = metric.modules() if isinstance(metric, torch.nn.Module) else ()
     return any(getattr(part, "sync_on_compute", False) for part in parts)
 
-
-def _speaks_for_itself(metric: Any) -> bool:
+# %% ../../nbs/core/metric_state.ipynb #c7afb05f
+def _has_state_dict(metric: Any) -> bool:
     return hasattr(metric, "load_state_dict") and not isinstance(metric, torch.nn.Module)
 
 
 def metric_state(metric: Any) -> Any:
     "What `metric` has seen since it was reset."
-    if _speaks_for_itself(metric):
+    if _has_state_dict(metric):
         return metric.state_dict()
     return [{"fields": fields, "on_device": _on_device(fields)} for fields in map(_fields, _parts(metric))]
 
 
 def _on_device(fields: dict[str, Any]) -> list[str]:
-    return [
-        name for name, value in fields.items() if not all(getattr(leaf, "is_cpu", True) for _, leaf in leaves(value))
-    ]
+    return [name for name in fields if not all(getattr(leaf, "is_cpu", True) for _, leaf in leaves(fields[name]))]
 
 
 def load_metric_state(metric: Any, saved: Any, device: torch.device) -> None:
     "Load what `metric_state` gave. Tensors that were on the device go back to it."
-    if _speaks_for_itself(metric):
+    if _has_state_dict(metric):
         return metric.load_state_dict(saved)
     for part, own in zip(_parts(metric), saved):
         for name, value in own["fields"].items():

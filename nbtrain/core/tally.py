@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ def named_metrics(metrics: Any) -> dict[str, Any]:
             )
     return dict(metrics.items())
 
-
+# %% ../../nbs/core/tally.ipynb #60ade71a
 def directions_of(metrics: Mapping[str, Any]) -> dict[str, bool]:
     "`higher_is_better`, for the metrics that say."
     said = {}
@@ -81,7 +82,7 @@ def directions_of(metrics: Mapping[str, Any]) -> dict[str, bool]:
             said[name] = bool(higher)
     return said
 
-
+# %% ../../nbs/core/tally.ipynb #de5128d0
 def _named_values(name: str, value: Any) -> dict[str, Any]:
     given = {f"{name}/{key}": each for key, each in value.items()} if isinstance(value, Mapping) else {name: value}
     values = {key: scalar(each) for key, each in given.items()}
@@ -90,12 +91,45 @@ def _named_values(name: str, value: Any) -> dict[str, Any]:
     return values
 
 
+def _fresh_copy(metric: Any, model: torch.nn.Module, device: torch.device) -> Any:
+    # A metric that refers to the model must see it learn.
+    metric = copy.deepcopy(metric, {id(part): part for part in (*model.modules(), *model.parameters())})
+    metric.reset()
+    return metric.to(device) if isinstance(metric, torch.nn.Module) else metric
+
+
 def _for_metrics(leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     return leaf.detach().float() if leaf.dtype in (torch.float16, torch.bfloat16) else leaf.detach()
 
-# %% ../../nbs/core/tally.ipynb #0164899e
+# %% ../../nbs/core/tally.ipynb #6a625640
+_Row = tuple[str, Any, Any, bool]  # a key, a value, its weight, and whether the value is a mean
+
+
+class _FunctionMetric:
+    finish: Any
+
+    def __init__(self, metric: Any) -> None:
+        function, self.options = (metric.func, metric.keywords) if isinstance(metric, partial) else (metric, {})
+        self.function, self.finish = getattr(function, "ratio", (metric, None))
+
+    def rows(self, key: str, result: Result, outputs: Any, targets: Any) -> list[_Row]:
+        if self.finish is None:
+            values = _named_values(key, self.function(outputs, targets))
+            return [(name, value, result.count, True) for name, value in values.items()]
+        ignored = {} if result.ignore_index == -100 else {"ignore_index": result.ignore_index}
+        total, count = self.function(outputs, targets, **ignored | self.options)
+        return [(key, total, count, False)]
+
+
+def _mean(rows: Sequence[_Row]) -> float:
+    if len(rows) == 1:
+        return rows[0][1]
+    whole = sum(weight for _, _, weight, _ in rows)
+    return sum(value * (weight / whole if whole else 1) for _, value, weight, _ in rows)
+
+# %% ../../nbs/core/tally.ipynb #ec73783e
 class Tally:
     "Weighted totals of the results that it is given."
 
@@ -103,41 +137,35 @@ class Tally:
         self, metrics: Mapping[str, Any], model: torch.nn.Module, device: torch.device, world: World | None = None
     ) -> None:
         self.metrics, self.model, self.device, self.world = metrics, model, device, world or World()
+        self.functions = {name: _FunctionMetric(each) for name, each in metrics.items() if not is_object(each)}
+        self.reset()
+
+    def reset(self) -> None:
+        "Start again from nothing."
         self.objects: dict[str, Any] = {}  # our copies, by key
         self.totals: dict[str, list[float]] = {}  # [total, weight], by key; a sum has no weight
-        self.functions: dict[str, tuple[Any, Any]] = {}
-        for name, metric in metrics.items():
-            function, options = (metric.func, metric.keywords) if isinstance(metric, partial) else (metric, {})
-            if (ratio := getattr(function, "ratio", None)) is not None and not is_object(metric):
-                self.functions[name] = (partial(ratio.parts, **options), ratio.finish)
-            elif not is_object(metric):
-                self.functions[name] = (metric, None)
         self.discard()
 
     def discard(self) -> None:
         "Forget all that has not been committed."
-        self._keys: list[tuple[str, bool]] = []  # and whether its number is a mean
-        self._numbers: list[Any] = []  # a value and a weight for each key
+        self._rows: list[_Row] = []
         self._held: list[tuple[str, str, Any, Any]] = []
         self._failures: list[Failure] = []
 
     @property
     def has_news(self) -> bool:
         "Whether a loss is waiting to be committed."
-        return ("loss", True) in self._keys or any(key.rpartition("/")[2] == "loss" for key, _ in self._keys)
-
-    def _put(self, key: str, value: Any, weight: Any, is_mean: bool) -> None:
-        self._keys.append((key, is_mean))
-        self._numbers += (value, weight)
+        return any(row[0].rpartition("/")[2] == "loss" for row in self._rows)
 
     def add(self, result: Result, prefix: str = "") -> None:
         "Take in one batch."
-        for name, value in result.losses.items() if result.weight else ():
-            if name in self.metrics:
-                raise ConfigError(f"{name!r} is both a metric and a value that the loss returns. Rename one.")
-            value = value.detach() if isinstance(value, torch.Tensor) else value
-            is_mean = not (result.summed and name == "loss")
-            self._put(prefix + name, value, result.weight if is_mean else 0.0, is_mean)
+        if result.weight:
+            for name, value in result.losses.items():
+                if name in self.metrics:
+                    raise ConfigError(f"{name!r} is both a metric and a value that the loss returns. Rename one.")
+                value = value.detach() if isinstance(value, torch.Tensor) else value
+                is_mean = not (result.summed and name == "loss")
+                self._rows.append((prefix + name, value, result.weight if is_mean else 0.0, is_mean))
         if not self.metrics or not result.count or (result.outputs is None and prefix):
             return
         if result.outputs is None:
@@ -149,38 +177,24 @@ class Tally:
             if name not in self.functions:
                 self._held.append((name, prefix, outputs, targets))
                 continue
-            function, finish = self.functions[name]
             try:
-                is_told = not finish or "ignore_index" in function.keywords or result.ignore_index == -100
-                value = function(outputs, targets, **{} if is_told else {"ignore_index": result.ignore_index})
-                if finish:
-                    self._put(prefix + name, value[0], value[1], False)
-                else:
-                    for key, each in _named_values(prefix + name, value).items():
-                        self._put(key, each, result.count, True)
+                self._rows += self.functions[name].rows(prefix + name, result, outputs, targets)
             except Exception as error:  # raised by `commit`: if a NaN broke the metric, the guard speaks first
                 self._failures.append(Failure(f"The metric {name!r}", "its call", error))
 
     def fetch(self, key: str, others: Sequence[Any] = ()) -> tuple[float, list[float]]:
         "The value of `key` over the batches that are not yet committed, and `others` as floats; both over all ranks."
-        numbers = read([*self._numbers, *others])
-        self._numbers, others = numbers[: len(self._numbers)], numbers[len(self._numbers) :]
-        if self.world.size > 1:
-            others, numbers = self._pool(others), self._numbers
-        if len(self._keys) == 1 and self._keys[0][0] == key:
-            return numbers[0], others
-        pairs = [numbers[2 * index : 2 * index + 2] for index, entry in enumerate(self._keys) if entry[0] == key]
-        if len(pairs) == 1:
-            return pairs[0][0], others
-        weight = sum(pair[1] for pair in pairs)
-        return sum(value * (share / weight if weight else 1) for value, share in pairs), others
+        numbers = iter(read([*(number for row in self._rows for number in row[1:3]), *others]))
+        self._rows = [(name, next(numbers), next(numbers), is_mean) for name, _, _, is_mean in self._rows]
+        others = self._pool(list(numbers)) if self.world.size > 1 else list(numbers)
+        return _mean([row for row in self._rows if row[0] == key]), others
 
     def _pool(self, others: Sequence[float]) -> list[float]:
         "Take in the other ranks' batches, so that all ranks have the same totals. Gives the sums of `others`."
         own = [entry for entry in self._held if syncs_itself(self.metrics[entry[0]])]
         sent = [entry[:2] if syncs_itself(self.metrics[entry[0]]) else entry for entry in self._held]
-        *pooled, sums = zip(*self.world.gather("the losses", (self._keys, self._numbers, sent, others)))
-        self._keys, self._numbers, held = ([each for part in parts for each in part] for parts in pooled)
+        rows, entries, sums = zip(*self.world.gather("the losses", (self._rows, sent, others)))
+        self._rows, held = list(chain(*rows)), list(chain(*entries))
         for name, prefix, *_ in held:  # also on a rank that has had no batch, which must take part in its sync
             self._object(name, prefix)
         self._held = own + [to_device(entry, self.device) for entry in held if entry[2:]]
@@ -195,8 +209,7 @@ class Tally:
                 self._failures.append(Failure(f"The metric {name!r}", "update", error))
         if self._failures:
             raise EventError(failures=self._failures)
-        numbers = iter(self._numbers)
-        for (key, is_mean), value, weight in zip(self._keys, numbers, numbers):
+        for key, value, weight, is_mean in self._rows:
             total = self.totals.setdefault(key, [0.0, 0.0])
             total[0] += value * weight if is_mean else value
             total[1] += weight
@@ -204,20 +217,15 @@ class Tally:
 
     def _object(self, name: str, prefix: str) -> Any:
         if prefix + name not in self.objects:
-            # A metric that refers to the model must see it learn.
-            shared = {id(part): part for part in (*self.model.modules(), *self.model.parameters())}
-            metric = copy.deepcopy(self.metrics[name], shared)
-            metric.reset()
-            self.objects[prefix + name] = metric.to(self.device) if isinstance(metric, torch.nn.Module) else metric
+            self.objects[prefix + name] = _fresh_copy(self.metrics[name], self.model, self.device)
         return self.objects[prefix + name]
 
     def compute(self) -> dict[str, float]:
         "The values so far."
         values = {}
         for key, (total, weight) in self.totals.items():
-            finish = self.functions.get(self._split(key)[0], (None, None))[1]
-            if finish:
-                values[key] = finish(total / weight) if weight else math.nan
+            if (function := self.functions.get(self._split(key)[0])) and function.finish:
+                values[key] = function.finish(total / weight) if weight else math.nan
             else:
                 values[key] = total / weight if weight else total
         for key, metric in self.objects.items():
@@ -230,11 +238,6 @@ class Tally:
     def _split(self, key: str) -> tuple[str, str]:
         phase, _, name = key.partition("/")
         return (key, "") if key in self.metrics else (name, f"{phase}/")
-
-    def reset(self) -> None:
-        "Start again from nothing."
-        self.totals, self.objects = {}, {}
-        self.discard()
 
     def state_dict(self) -> dict[str, Any]:
         return {"totals": self.totals, "objects": {key: metric_state(each) for key, each in self.objects.items()}}

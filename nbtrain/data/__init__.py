@@ -14,7 +14,7 @@ from ..base.compat import iterates_as_torch
 from ..base.errors import ConfigError
 from ..base.world import World
 from ..core.batches import Batches
-from .feed import Feed, ListFeed
+from .feed import NO_BATCHES, Feed, ListFeed
 from .identity import is_array
 from .indexed import IndexedFeed, LoaderFeed, WorkerFeed
 from .shared import SharedFeed
@@ -37,6 +37,16 @@ def _repair(data: Any) -> str | None:
     return None
 
 
+def _is_one_shot(data: Any) -> bool:
+    # A hand-written loader is often its own iterator, with an `__iter__` that rewinds it.
+    code = getattr(type(data).__iter__, "__code__", None)
+    return isinstance(data, Iterator) and not (code and code.co_names)
+
+
+def _is_plain_loader(data: Any) -> bool:
+    return iterates_as_torch(type(data)) and not isinstance(data.dataset, IterableDataset)
+
+# %% ../../nbs/data/index.ipynb #42b6339b
 def make_feed(data: Any, role: str = "The data", world: World | None = None) -> Feed:
     "The feed that suits `data`; in a `world` of several ranks, for this rank's part of it."
     if repair := _repair(data):
@@ -53,17 +63,5 @@ def make_feed(data: Any, role: str = "The data", world: World | None = None) -> 
         feed = OneShotFeed(data) if _is_one_shot(data) else ReplayFeed(data)
     feed = SharedFeed(feed, world) if world and world.size > 1 else feed
     if feed.length == 0:
-        raise ConfigError(
-            f"{role} is empty: it has no batches. (drop_last=True does that to data smaller than one batch.)"
-        )
+        raise ConfigError(f"{role} is empty: it has {NO_BATCHES}")
     return feed
-
-
-def _is_one_shot(data: Any) -> bool:
-    # A hand-written loader is often its own iterator, with an `__iter__` that rewinds it.
-    code = getattr(type(data).__iter__, "__code__", None)
-    return isinstance(data, Iterator) and not (code and code.co_names)
-
-
-def _is_plain_loader(data: Any) -> bool:
-    return iterates_as_torch(type(data)) and not isinstance(data.dataset, IterableDataset)

@@ -20,7 +20,7 @@ __all__ = ['Dealer']
 class Dealer:
     "One rank's share of the lists of indices."
 
-    ROUNDS = 16  # that are drawn at a time, since changing streams is not free
+    ROUNDS = 16  # Several are drawn at once, because switching streams is slow.
 
     def __init__(self, rank: int, size: int, generators: Sequence[Any], drops_last: bool) -> None:
         self.rank, self.size, self.generators, self.drops_last = rank, size, generators, drops_last
@@ -47,7 +47,8 @@ class Dealer:
             with self.in_common():
                 lists = lists or islice(draw(), self.skipped, None)
                 drawn = [copy.copy(each) for each in islice(lists, wanted)]  # a sampler may fill the same list again
-            yield from drawn[self.rank : len(drawn) - len(drawn) % self.size * self.drops_last : self.size]
+            end = len(drawn) - len(drawn) % self.size if self.drops_last else None
+            yield from drawn[self.rank : end : self.size]
             if len(drawn) < wanted:
                 return
 

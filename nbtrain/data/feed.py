@@ -18,10 +18,14 @@ from ..base import rng
 from ..base.errors import ConfigError, DatasetError, TrainingError, counted, headline
 from .identity import length_of
 
-# %% auto #0
-__all__ = ['Item', 'STAND_IN', 'Memory', 'is_torchs', 'Feed', 'ListFeed']
+Item = tuple[Any, Sequence[Any]]  # a batch, and its data set indices
+STAND_IN = range(0)  # the indices of a batch that a rank has only borrowed, to keep step with the others
+NO_BATCHES = "no batches. (drop_last=True does that to data smaller than one batch.)"
 
-# %% ../../nbs/data/feed.ipynb #092af058
+# %% auto #0
+__all__ = ['Item', 'STAND_IN', 'NO_BATCHES', 'is_torch_sampler', 'SamplerState', 'Feed', 'ListFeed']
+
+# %% ../../nbs/data/feed.ipynb #35ffaf1f
 def _is_indices(value: Any) -> bool:
     while isinstance(value, list) and value:
         value = value[0]
@@ -30,22 +34,30 @@ def _is_indices(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
+def is_torch_sampler(owner: Any) -> bool:
+    return type(owner).__module__.startswith("torch.utils.data")
+
+
 def _equal(one: Any, other: Any) -> bool:
     try:
         return bool(one == other) if isinstance(one, list) else np.array_equal(one, other)
     except (ValueError, RuntimeError):  # a list of arrays
         return len(one) == len(other) and all(map(_equal, one, other))
 
-
-class Memory:
+# %% ../../nbs/data/feed.ipynb #092af058
+class SamplerState:
     "The counters and orders that `owners` change as they are iterated."
 
     def __init__(self, *owners: Any) -> None:
-        self.attributes = [getattr(owner, "__dict__", {}) for owner in owners]
-        self.first = [
-            {name: copy.deepcopy(v) for name, v in each.items() if _is_indices(v)} for each in self.attributes
-        ]
-        self.moved: list[set[str]] = [set() for _ in owners]
+        self.owners = [owner for owner in owners if hasattr(owner, "set_epoch") or not is_torch_sampler(owner)]
+        self.attributes = [getattr(owner, "__dict__", {}) for owner in self.owners]
+        self.first = [copy.deepcopy({key: v for key, v in each.items() if _is_indices(v)}) for each in self.attributes]
+        self.moved: list[set[str]] = [set() for _ in self.owners]
+
+    def set_epoch(self, epoch: int) -> None:
+        for owner in self.owners:
+            if epoch and hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch - 1)
 
     def read(self) -> list[dict[str, Any]]:
         for now, first, moved in zip(self.attributes, self.first, self.moved):
@@ -57,16 +69,7 @@ class Memory:
         for now, first, moved, own in zip(self.attributes, self.first, self.moved, saved):
             now.update(copy.deepcopy({name: first[name] for name in moved} | dict(own)))
 
-# %% ../../nbs/data/feed.ipynb #c9adc974
-def is_torchs(owner: Any) -> bool:
-    "Whether `owner` is one of torch's own samplers."
-    return type(owner).__module__.startswith("torch.utils.data")
-
-
-Item = tuple[Any, Sequence[Any]]  # a batch, and its data set indices
-STAND_IN = range(0)  # the indices of a batch that a rank has only borrowed, to keep step with the others
-
-
+# %% ../../nbs/data/feed.ipynb #480b4053
 class Feed:
     "Epochs of `data`, from a place that can be saved."
 
@@ -75,22 +78,17 @@ class Feed:
     is_cheap_to_reopen = is_one_shot = False
     draws_nothing = False  # whether `take` is sure to leave the random streams alone
     may_be_empty = False  # as one rank's part of the data may
-    _saved: tuple[str, ...] = ("active", "done", "consumed", "opening", "remembered")
+    _saved: tuple[str, ...] = ("active", "done", "consumed", "epoch", "opening", "remembered")
+    active = done = False  # whether an epoch has begun and not ended, and whether it has no more batches
+    epoch = consumed = 0
+    opening: dict[str, Any] | None = None  # the random streams as the epoch began
 
     def __init__(self, data: Any, *owners: Any) -> None:
-        self.data, self.owners = data, owners  # those that decide the order, and may keep a `Memory`
-        self.generators = rng.owned(data)
-        self.memory = Memory(*(each for each in owners if hasattr(each, "set_epoch") or not is_torchs(each)))
-        self.active = False  # an epoch has begun and not ended
-        self.done = False  # it has no more batches
-        self.consumed = 0
-        self.opening: dict[str, Any] | None = None
-        self.remembered = self.memory.read()
-        self.epoch = 0
+        self.data, self.generators = data, rng.owned(data)
+        self.owners, self.samplers = owners, SamplerState(*owners)  # The owners decide the order.
+        self.remembered = self.samplers.read()
         self._iterator: Iterator[Item] | None = None
-        # What owns loader workers is held from outside, so that the cycle collector never takes their queues before
-        # they are told to end: each would then be waited on for five seconds.
-        self._held: list[Any] = []
+        self._held: list[Any] = []  # what owns loader workers
         weakref.finalize(self, self._held.clear)
 
     @property
@@ -103,8 +101,7 @@ class Feed:
         raise NotImplementedError
 
     def _is_spent(self) -> bool:
-        "Whether it is known, without loading anything, that no batch is left."
-        return False
+        return False  # unless it is known, without loading anything, that no batch is left
 
     def align(self) -> None:
         "Before training: have the ranks, if there are several, agree on the order."
@@ -113,22 +110,16 @@ class Feed:
         "Start an epoch. Nothing is drawn or loaded until the first `take`."
         self.active, self.done, self.consumed, self.epoch = True, False, 0, epoch
         self.opening = self._iterator = None
-        self._announce()  # before the callbacks, which may set another
-        self.remembered = self.memory.read()
-
-    def _announce(self) -> None:
-        for owner in self.owners if self.epoch else ():
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(self.epoch - 1)
+        self.samplers.set_epoch(self.epoch)  # before the callbacks, which may set another
+        self.remembered = self.samplers.read()
 
     def take(self, count: int) -> list[Item]:
         "The next `count` items, or as many as the epoch has left."
         items: list[Item] = []
         try:
-            iterator = self._iterator or (iter(()) if self.done else self._start())
+            self._iterator = iterator = self._iterator or (iter(()) if self.done else self._start())
             while len(items) < count and not self.done:
-                item = next(iterator, None)
-                if item is not None:
+                if (item := next(iterator, None)) is not None:
                     items.append(item)
                     self.consumed += 1
                 self.done = item is None or self._is_spent()
@@ -136,39 +127,34 @@ class Feed:
             self._iterator = None  # a generator that has raised is finished
             if isinstance(error, TrainingError) or not isinstance(error, Exception):
                 raise
-            where = f"after {counted(self.consumed, 'batch')}"
-            raise DatasetError(f"Loading the data failed {where}: {headline(error)}") from error
+            done = counted(self.consumed, "batch")
+            raise DatasetError(f"Loading the data failed after {done}: {headline(error)}") from error
         if self.done:
-            self._iterator, self.remembered = None, self.memory.read()
+            self._iterator, self.remembered = None, self.samplers.read()
             if not (self.consumed or self.may_be_empty):
                 raise ConfigError(self.why_empty())
         return items
 
     def _start(self) -> Iterator[Item]:
-        again = self.opening is not None
-        if not again:
-            self.remembered, self.opening = self.memory.read(), rng.capture(self.generators, accelerators=False)
-        if again and self.opening is not None:
-            with rng.preserved(self.generators):
-                rng.restore(self.opening, self.generators)
-                self._iterator = self._open(again=True)
-        else:
-            self._iterator = self._open(again=False)
-        return self._iterator
+        if self.opening is None:
+            self.remembered, self.opening = self.samplers.read(), rng.capture(self.generators, accelerators=False)
+            return self._open(again=False)
+        with rng.preserved(self.generators):
+            rng.restore(self.opening, self.generators)
+            return self._open(again=True)
 
     def why_empty(self) -> str:
-        "What to tell of an epoch that had no batch."
-        return "The data is empty: it gave no batches. (drop_last=True does that to data smaller than one batch.)"
+        return f"The data is empty: it gave {NO_BATCHES}"
 
     @contextmanager
     def passing(self) -> Iterator[None]:
         "An epoch in this block depends on no earlier one, and leaves no mark."
-        remembered = self.memory.read()
+        remembered = self.samplers.read()
         try:
             yield
         finally:
             self._iterator = None
-            self.memory.write(remembered)
+            self.samplers.write(remembered)
 
     def whole(self) -> Generator[Item, None, None]:
         "One pass from the start, as validation needs."
@@ -183,15 +169,14 @@ class Feed:
         self.load_state_dict(self.state_dict())
 
     def rest(self) -> None:
-        "The fit is over: let go of loader workers, unless the place would be costly to find again."
+        "After a fit: `close`, unless the place would be costly to find again."
         if self.is_cheap_to_reopen:
             self.close()
 
     def state_dict(self) -> dict[str, Any]:
         "The place. It is quick to take, and nothing in it is changed afterwards."
-        state = {name: getattr(self, name) for name in self._saved}
-        state["epoch"], state["owned"] = self.epoch, list(map(rng.state_of, self.generators))
-        return state
+        owned = list(map(rng.state_of, self.generators))
+        return {name: getattr(self, name) for name in self._saved} | {"owned": owned}
 
     def saved_state(self) -> dict[str, Any]:
         "`state_dict` as plain data, for a checkpoint."
@@ -199,9 +184,9 @@ class Feed:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._iterator, self._held[:] = None, []
-        vars(self).update({name: state[name] for name in (*self._saved, "epoch") if name in state})
-        self._announce()
-        self.memory.write(self.remembered)
+        vars(self).update({name: state[name] for name in self._saved if name in state})
+        self.samplers.set_epoch(self.epoch)
+        self.samplers.write(self.remembered)
         for generator, own in zip(self.generators, state["owned"]):
             rng.set_state(generator, own)
 

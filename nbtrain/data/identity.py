@@ -22,6 +22,9 @@ from ..core.batches import Batches
 __all__ = ['is_array', 'spread', 'digest', 'length_of', 'fingerprint', 'differences']
 
 # %% ../../nbs/data/identity.ipynb #02dd4746
+_PLAIN = (int, float, str, np.number)
+
+
 def is_array(thing: Any) -> bool:
     "Whether `thing` is a tensor, a NumPy array, or a table or column of pandas."
     return isinstance(thing, torch.Tensor | np.ndarray) or hasattr(type(thing), "iloc")
@@ -41,18 +44,15 @@ def _bytes(leaf: Any) -> bytes:
         return str(digest(values[:256].tolist())).encode() if leaf.dtype.kind in "OU" else values.tobytes()
     return (repr(leaf)[:1024] if isinstance(leaf, _PLAIN) else type(leaf).__name__).encode(errors="replace")
 
-
-_PLAIN = (int, float, str, np.number)
-
-
-def _opened(leaf: Any) -> list[Any]:
+# %% ../../nbs/data/identity.ipynb #53faa152
+def _fields_of(leaf: Any) -> list[Any]:
     fields = [] if isinstance(leaf, torch.Tensor) else list(getattr(leaf, "__dict__", {}).values())
     return [field for field in fields if isinstance(field, (*_PLAIN, os.PathLike, torch.Tensor))] or [leaf]
 
 
 def digest(thing: Any) -> int:
     "A checksum of a sample of what `thing` holds."
-    parts = [part for _, leaf in islice(leaves(thing), 256) for part in _opened(leaf)]
+    parts = [part for _, leaf in islice(leaves(thing), 256) for part in _fields_of(leaf)]
     parts = [str(part).replace("\\", "/") if isinstance(part, str | os.PathLike) else part for part in parts]
     paths = [part for part in parts if isinstance(part, str) and "/" in part]
     folder = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (it is cut back to a folder)
@@ -78,8 +78,9 @@ def _contents(thing: Any, path: str, rows: int, depth: int = 0) -> Iterator[tupl
     else:
         parts = {} if callable(thing) else getattr(thing, "__dict__", {})
         rows = (length_of(thing) or rows) if isinstance(thing, torch.utils.data.Dataset) else rows
-    for name, part in parts.items() if depth < 5 else ():
-        yield from _contents(part, f"{path}.{name}", rows, depth + 1)
+    if depth < 5:
+        for name, part in parts.items():
+            yield from _contents(part, f"{path}.{name}", rows, depth + 1)
 
 
 def length_of(thing: Any) -> int | None:
@@ -89,7 +90,7 @@ def length_of(thing: Any) -> int | None:
     except (TypeError, NotImplementedError):
         return None
 
-
+# %% ../../nbs/data/identity.ipynb #d67c036e
 def _rows(part: Any) -> int:
     # A loader's length is in batches, and a stream has none: short lists in those are settings, not samples.
     is_counted = hasattr(part, "__getitem__") and not isinstance(part, torch.utils.data.IterableDataset)
@@ -104,9 +105,8 @@ def fingerprint(data: Any) -> dict[str, Any]:
         facts |= {"samples": data.rows, "batch_size": data.batch_size, "shuffle": data.shuffle}
         parts = {f"contents.{index}": column for index, column in enumerate(data.columns)}
     elif isinstance(data, DataLoader):
-        sampler = (
-            data.sampler if data.batch_sampler is None else getattr(data.batch_sampler, "sampler", data.batch_sampler)
-        )
+        batcher = data.batch_sampler
+        sampler = data.sampler if batcher is None else getattr(batcher, "sampler", batcher)
         is_list = isinstance(sampler, list | range | np.ndarray)
         facts |= {"samples": length_of(data.dataset), "batch_size": data.batch_size, "sampler": type(sampler).__name__}
         parts = {"contents": data.dataset, "contents.order": getattr(sampler, "indices", sampler if is_list else None)}
@@ -120,4 +120,6 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     "How two fingerprints differ, in words. Only what both have is compared."
     changed = [key for key in before if key in now and before[key] != now[key]]
     said = [f"{key} was {before[key]}, is now {now[key]}" for key in changed if not key.startswith("contents")]
-    return said or ["it holds other samples (was a random split drawn again?)"] * bool(changed)
+    if changed and not said:
+        return ["it holds other samples (was a random split drawn again?)"]
+    return said

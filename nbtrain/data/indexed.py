@@ -19,7 +19,7 @@ from ..base.errors import DatasetError, headline, warn
 from ..base.tree import map_leaves
 from .dealing import Dealer
 from .feed import Feed, Item
-from .workers import FRESH, Fetcher, TaskDataset, as_it_is, failure_in, pack, plain_indices, unpack
+from .workers import FRESH, Fetcher, TaskDataset, as_it_is, pack, plain_indices, unpack, unpack_error
 
 # %% auto #0
 __all__ = ['IndexedFeed', 'LoaderFeed', 'WorkerFeed']
@@ -103,9 +103,9 @@ class LoaderFeed(IndexedFeed):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.is_batched = loader.batch_sampler is not None
         self.sampler: Any = loader.batch_sampler if self.is_batched else loader.sampler
-        inner = getattr(self.sampler, "sampler", None)
-        self.seeds_workers = loader.generator
-        super().__init__(loader, self.sampler, *([] if inner is None else [inner]))
+        self.worker_generator = loader.generator
+        samplers = (self.sampler, getattr(self.sampler, "sampler", None))
+        super().__init__(loader, *(each for each in samplers if each is not None))
 
     def draw(self) -> Iterator[Any]:
         lists = iter(self.sampler)
@@ -114,16 +114,15 @@ class LoaderFeed(IndexedFeed):
 
     def _fetcher(self) -> Callable[[Any], Any]:
         fetch = Fetcher(self.data)
-        is_pinned = self.data.pin_memory and torch.cuda.is_available()
-        return (lambda indices: map_leaves(_pinned, fetch(indices))) if is_pinned else fetch
+        if self.data.pin_memory and torch.cuda.is_available():
+            return lambda indices: map_leaves(_pinned, fetch(indices))
+        return fetch
 
 # %% ../../nbs/data/indexed.ipynb #071e31b1
-class _Tasks:
-    "The private loader's sampler."
-
+class _TaskSampler:
     def __init__(self, feed: WorkerFeed) -> None:
         self.feed = weakref.proxy(feed)  # no circle, so that workers end as soon as their feed is dropped
-        self.mode = "new"
+        self.mode = "new"  # or "again" to resume, or "idle" to only start the workers
 
     def __iter__(self) -> Iterator[Any]:
         # At once, as torch would: `iter` may draw.
@@ -141,7 +140,7 @@ class _Tasks:
             yield waiting.pop(0) if waiting else feed.latest, states.pop(number % workers, None)
             number += 1
 
-
+# %% ../../nbs/data/indexed.ipynb #805a961b
 class WorkerFeed(LoaderFeed):
     "A `DataLoader` over a data set with indices, with workers."
 
@@ -153,27 +152,25 @@ class WorkerFeed(LoaderFeed):
         self.is_persistent = loader.persistent_workers
         self.is_cheap_to_reopen = not self.is_persistent
         self.worker_states: dict[int, bytes] = {}
-        self._tasks = _Tasks(self)
+        self._tasks = _TaskSampler(self)
 
     def _loader(self) -> DataLoader[Any]:
         kept = ("num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "pin_memory")
         settings = {name: getattr(self.data, name) for name in (*kept, "persistent_workers")}
-        settings["generator"] = self.seeds_workers
+        settings |= {"generator": self.worker_generator, "sampler": self._tasks}
         dataset: Any = TaskDataset(self.data)
-        return DataLoader(
-            dataset, None, sampler=self._tasks, collate_fn=as_it_is, worker_init_fn=TaskDataset.start, **settings
-        )
+        return DataLoader(dataset, None, collate_fn=as_it_is, worker_init_fn=TaskDataset.start, **settings)
 
     def _iterate(self, mode: str) -> Iterator[Any]:
         self._held[:], self._tasks.mode = self._held or [self._loader()], mode
         return iter(self._held[0])
 
     def _respawn(self, spawning: dict[str, Any]) -> None:
-        remembered = self.memory.read()
+        remembered = self.samplers.read()
         with rng.preserved(self.generators):
             rng.restore(spawning, self.generators)
             self._iterate("idle")
-        self.memory.write(remembered)
+        self.samplers.write(remembered)
 
     def begin(self, epoch: int = 0) -> None:
         super().begin(epoch)
@@ -205,7 +202,7 @@ class WorkerFeed(LoaderFeed):
             if answer is not None:
                 batch, state, failure = answer
                 if failure:
-                    raise failure_in(failure)
+                    raise unpack_error(failure)
                 self.worker_states = {**self.worker_states, self.consumed % self.data.num_workers: state}
                 self.pending = self.pending[1:]
                 yield batch, samples

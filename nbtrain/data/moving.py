@@ -15,20 +15,17 @@ from .shared import SharedFeed
 # %% auto #0
 __all__ = ['moved']
 
-# %% ../../nbs/data/moving.ipynb #3525af10
+# %% ../../nbs/data/moving.ipynb #47e50dd7
 def _order_at(place: Mapping[str, Any]) -> dict[str, Any]:
     "The place as a dealer has it, with all that is used as `skipped`."
     if "dealer" not in place:
-        return {
-            "opening": place["opening"],
-            "latest": None if place["done"] else place["opening"],
-            "skipped": place["consumed"],
-        }
+        opening = place["opening"]
+        return {"opening": opening, "latest": None if place["done"] else opening, "skipped": place["consumed"]}
     before, size = place["dealer"]["skipped"], place["size"]
     dealt = before + (place["consumed"] - before // size) * size
     return {**place["dealer"], "skipped": dealt if place["split"] == "dealt" else place["inner"]["consumed"]}
 
-
+# %% ../../nbs/data/moving.ipynb #dee186db
 def moved(place: Mapping[str, Any], feed: Feed) -> Mapping[str, Any]:
     "The place in `feed` that stands for `place`, which some other number of ranks may have reached."
     shared = feed if isinstance(feed, SharedFeed) else None
@@ -36,9 +33,10 @@ def moved(place: Mapping[str, Any], feed: Feed) -> Mapping[str, Any]:
         return place
     inner, old, order = shared.inner if shared else feed, place.get("inner", place), _order_at(place)
     counters = {name: place[name] for name in ("active", "done", "epoch")}
-    new = {**inner.state_dict(), **counters, "consumed": int(place["done"]), "opening": None}
+    new = {**inner.state_dict(), **counters, "consumed": 1 if place["done"] else 0, "opening": None}
     new |= {"remembered": old["remembered"], "owned": (order["latest"] or old)["owned"]}
-    new |= {"pending": (), "latest": None, "is_drained": False, "worker_states": {}} if inner.kind == "indices" else {}
+    if inner.kind == "indices":
+        new |= {"pending": (), "latest": None, "is_drained": False, "worker_states": {}}
     if place["done"] or "own" in (place.get("split"), shared and shared.split):
         order["skipped"] = 0
     elif inner.kind != "indices":
@@ -50,5 +48,5 @@ def moved(place: Mapping[str, Any], feed: Feed) -> Mapping[str, Any]:
     if order["latest"] is None:
         streams = shared.world.first("the order of the data", lambda: {**rng.capture(), "owned": old["owned"]})
         order |= {"opening": streams, "latest": streams}
-    consumed = order["skipped"] // size + place["done"]
+    consumed = 1 if place["done"] else order["skipped"] // size
     return {**counters, "consumed": consumed, "split": shared.split, "size": size, "dealer": order, "inner": new}

@@ -15,7 +15,7 @@ from ..base.errors import ConfigError, warn
 from ..base.tree import to_cpu
 from ..base.world import World
 from .dealing import Dealer
-from .feed import STAND_IN, Feed, Item, is_torchs
+from .feed import STAND_IN, Feed, Item, is_torch_sampler
 from .identity import digest
 from .indexed import IndexedFeed, LoaderFeed
 from .splitting import are_alike, once_each, split_of
@@ -33,23 +33,22 @@ _TAKEN_AS_SPLIT = (
 class SharedFeed(Feed):
     "This rank's part of `inner`. Its counters are those of the rounds, and are the same on all ranks."
 
-    _saved = ("active", "done", "consumed", "split")
+    _saved = ("active", "done", "consumed", "epoch", "split")
 
     def __init__(self, inner: Feed, world: World) -> None:
         super().__init__(inner.data)
         self.inner, self.world, inner.may_be_empty = inner, world, True
         self.kind, self.caveat, self.is_one_shot = inner.kind, inner.caveat, inner.is_one_shot
+        self.is_cheap_to_reopen = inner.is_cheap_to_reopen
         self.split, self.fingerprints = split_of(inner, world)
         drops_last = getattr(getattr(inner.data, "batch_sampler", None), "drop_last", False) is True
         self.dealer = Dealer(world.rank, world.size, inner.generators, drops_last)
         if isinstance(inner, LoaderFeed):
-            inner.seeds_workers = (
-                None  # a generator that is the same on all ranks would give them the same augmentation
-            )
+            inner.worker_generator = None  # Otherwise all ranks would draw the same augmentation.
         if isinstance(inner, IndexedFeed) and self.split == "dealt":
             inner.dealer = self.dealer
         # The length of a sampler of the user's own may be an estimate.
-        self._is_counted = self.split == "dealt" and all(map(is_torchs, inner.owners))
+        self._is_counted = self.split == "dealt" and all(map(is_torch_sampler, inner.owners))
 
     @property
     def length(self) -> int | None:
@@ -58,9 +57,8 @@ class SharedFeed(Feed):
             return None
         if self.split == "own":
             return max(lengths)
-        return (math.floor if self.dealer.drops_last and self.split == "dealt" else math.ceil)(
-            lengths[0] / self.world.size
-        )
+        rounds = lengths[0] / self.world.size
+        return math.floor(rounds) if self.dealer.drops_last and self.split == "dealt" else math.ceil(rounds)
 
     def align(self) -> None:
         if self.dealer.latest is None:
@@ -75,22 +73,19 @@ class SharedFeed(Feed):
         items: list[Item] = []
         for wanted in (1, rounds * self.world.size - 1):  # first one, so that a rank's own data is not read far ahead
             with self.dealer.in_common() if self.length else nullcontext():
-                news = self.inner.take(wanted)
-            items += news
-            if len(set(self.world.gather("comparing the batches", tuple(digest(batch) for batch, _ in news)))) > 1:
+                taken = self.inner.take(wanted)
+            items += taken
+            if len(set(self.world.gather("comparing the batches", tuple(digest(batch) for batch, _ in taken)))) > 1:
                 self.split = "own"
                 if self.epoch and self.inner.length is None:
                     warn(_TAKEN_AS_SPLIT)
                 return items + self.inner.take(rounds - len(items))
         return items[self.world.rank :: self.world.size]
 
-    def _is_far_from_the_end(self, count: int) -> bool:
-        return self._is_counted and self.consumed + count < (self.inner.length or 0) // self.world.size - 1
-
     def take(self, count: int) -> list[Item]:
         items = self._my_turns(count) if self.split == "skipped" else self.inner.take(count)
-        if self._is_far_from_the_end(count):  # so there is nothing to ask the others
-            self.consumed += count
+        if self._is_counted and self.consumed + count < (self.inner.length or 0) // self.world.size - 1:
+            self.consumed += count  # No rank is near its end, so there is nothing to ask.
             return items
         counts, ends = zip(*self.world.gather("the next batches", (len(items), self.inner.done)))
         if min(counts) < (most := max(counts)):
@@ -106,11 +101,8 @@ class SharedFeed(Feed):
     def passing(self) -> Iterator[None]:
         inner, self.dealer.latest = self.inner, None
         self.align()
-        if (
-            isinstance(inner, LoaderFeed)
-            and self.split == "own"
-            and are_alike(self.fingerprints, but=("batches", "contents.order"))
-        ):
+        is_common = are_alike(self.fingerprints, but=("batches", "contents.order"))
+        if isinstance(inner, LoaderFeed) and self.split == "own" and is_common:
             inner.sampler = once_each(inner, self.world.gather("the ranks' samples", list(inner.sampler)))
             inner.dealer, self.split = self.dealer, "dealt"
         drops_last, self.dealer.drops_last = self.dealer.drops_last, False
@@ -123,23 +115,17 @@ class SharedFeed(Feed):
     def close(self) -> None:
         self.inner.close()
 
-    def rest(self) -> None:
-        self.inner.rest()
-
     def state_dict(self) -> dict[str, Any]:
-        return {**self._counters(), "inner": self.inner.state_dict()}
+        return self._state_with(self.inner.state_dict())
 
     def saved_state(self) -> dict[str, Any]:
-        return {**self._counters(), "inner": self.inner.saved_state()}
+        return self._state_with(self.inner.saved_state())
 
-    def _counters(self) -> dict[str, Any]:
-        return {
-            **{name: getattr(self, name) for name in (*self._saved, "epoch")},
-            "size": self.world.size,
-            "dealer": self.dealer.state_dict(),
-        }
+    def _state_with(self, inner: dict[str, Any]) -> dict[str, Any]:
+        counters = {name: getattr(self, name) for name in self._saved}
+        return {**counters, "size": self.world.size, "dealer": self.dealer.state_dict(), "inner": inner}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in (*self._saved, "epoch")})
+        vars(self).update({name: state[name] for name in self._saved})
         vars(self.dealer).update(state["dealer"])
         self.inner.load_state_dict(state["inner"])

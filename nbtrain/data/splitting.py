@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import closing, suppress
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any, cast
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
@@ -29,24 +30,20 @@ def _settings(thing: Any, depth: int = 3) -> list[Any]:
     return own + [_settings(part, depth - 1) for part in parts if depth and not callable(part)]
 
 
-class _Digests:
-    def __init__(self, dataset: Any, streams: dict[str, Any]) -> None:
-        self.dataset, self.streams = dataset, streams
-
-    def __getitem__(self, index: int) -> int:
-        generators = rng.owned(self.dataset)
-        with rng.preserved(generators):
-            rng.restore(self.streams, generators)
-            return digest(self.dataset[index])
+def _sample_digest(dataset: Any, streams: dict[str, Any], index: int) -> int:
+    generators = rng.owned(dataset)
+    with rng.preserved(generators):
+        rng.restore(streams, generators)
+        return digest(dataset[index])
 
 
 def _samples(loader: DataLoader[Any], streams: dict[str, Any]) -> list[int] | None:
     "Digests of the first and the last sample; `None` if loading them again gives others, or fails."
     dataset: Any = loader.dataset
     with suppress(Exception), rng.preserved():  # the fit will meet the error itself
-        digests: Any = _Digests(dataset, streams)
+        indices: Any = [0, len(dataset) - 1] * 2
         where = {"num_workers": min(1, loader.num_workers), "multiprocessing_context": loader.multiprocessing_context}
-        found = list(DataLoader(digests, None, sampler=[0, len(dataset) - 1] * 2, **where))
+        found = list(DataLoader(indices, None, collate_fn=partial(_sample_digest, dataset, streams), **where))
         return found[:2] if found[:2] == found[2:] else None
     return None
 
@@ -61,7 +58,7 @@ def _fingerprints(feed: Feed, world: World) -> list[dict[str, Any]]:
     return list(prints)
 
 
-def are_alike(fingerprints: Any, but: tuple[str, ...] = ()) -> bool:
+def are_alike(fingerprints: Sequence[dict[str, Any]], but: tuple[str, ...] = ()) -> bool:
     "Whether all the `fingerprints` agree, `but` for those keys."
     first = {key: value for key, value in fingerprints[0].items() if key not in but}
     return not any(differences(first, each) for each in fingerprints)
@@ -69,9 +66,9 @@ def are_alike(fingerprints: Any, but: tuple[str, ...] = ()) -> bool:
 # %% ../../nbs/data/splitting.ipynb #4f28b71d
 def _opening(feed: Feed) -> int:
     if isinstance(feed, IndexedFeed):
-        remembered, is_one_shot = feed.memory.read(), isinstance(getattr(feed, "sampler", None), Iterator)
+        remembered, is_one_shot = feed.samplers.read(), isinstance(getattr(feed, "sampler", None), Iterator)
         first = digest([] if is_one_shot else [digest([each]) for each in islice(feed.draw(), 8)])
-        feed.memory.write(remembered)
+        feed.samplers.write(remembered)
         return first
     if feed.kind == "own" or feed.is_one_shot or feed.length is None:
         return 0
@@ -84,28 +81,26 @@ def _opening(feed: Feed) -> int:
 
 def split_of(feed: Feed, world: World) -> tuple[str, list[dict[str, Any]]]:
     "How `feed` is to be split, and each rank's fingerprint of it."
-    prints, samplers = (
-        _fingerprints(feed, world),
-        (getattr(feed.data, name, None) for name in ("sampler", "batch_sampler")),
-    )
-    if world.any("comparing the samplers", any(hasattr(each, "num_replicas") for each in samplers)) or not are_alike(
-        prints
-    ):
+    prints = _fingerprints(feed, world)
+    is_split = any(hasattr(getattr(feed.data, name, None), "num_replicas") for name in ("sampler", "batch_sampler"))
+    if world.any("comparing the samplers", is_split) or not are_alike(prints):
         return "own", prints
     with rng.preserved(feed.generators):
         rng.restore(world.first("the order of the data", lambda: rng.capture(feed.generators, False)), feed.generators)
         openings = set(world.gather("comparing the orders", _opening(feed)))
-    return "own" if len(openings) > 1 else "dealt" if isinstance(feed, IndexedFeed) else "skipped", prints
+    if len(openings) > 1:
+        return "own", prints
+    return "dealt" if isinstance(feed, IndexedFeed) else "skipped", prints
 
 # %% ../../nbs/data/splitting.ipynb #7a476dda
 def once_each(feed: LoaderFeed, drawn: list[list[Any]]) -> list[Any]:
     "What the sampler of `feed` would draw for one process, given what it has `drawn` on each rank."
-    pooled, batcher = [each for own in drawn for each in own], feed.sampler
+    pooled, batcher = list(chain(*drawn)), feed.sampler
     lists = [each if isinstance(each, list) else [each] for each in pooled]
-    if not all(isinstance(index, int) for indices in lists for index in indices):
+    if not all(isinstance(index, int) for index in chain(*lists)):
         return pooled
     sampler: Any = getattr(batcher, "sampler", batcher)
-    indices = sorted({index for each in lists for index in each})
+    indices = sorted(set(chain(*lists)))
     if type(sampler) is DistributedSampler:  # with the samples that it drops
         indices = list(range(len(cast(Sized, sampler.dataset))))
     if type(batcher) is BatchSampler:

@@ -34,7 +34,8 @@ class ReplayFeed(Feed):
     latest: int | None = None  # the digest of the last batch
 
     def __init__(self, data: Any) -> None:
-        super().__init__(data, data, *([data.dataset] if isinstance(data, DataLoader) else []))
+        owners = (data, data.dataset) if isinstance(data, DataLoader) else (data,)
+        super().__init__(data, *owners)
         self._tracker, self._iterable = rng.Tracker(), data
         if getattr(data, "num_workers", 0) and type(data) is DataLoader:
             self._iterable = copy.copy(data)

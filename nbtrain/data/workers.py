@@ -15,6 +15,7 @@ import traceback
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,9 +27,9 @@ from ..base.errors import DatasetError, headline, listed
 from ..base.tree import outline
 
 # %% auto #0
-__all__ = ['FRESH', 'plain_indices', 'Fetcher', 'start_worker', 'TaskDataset', 'pack', 'unpack', 'failure_in', 'as_it_is']
+__all__ = ['FRESH', 'plain_indices', 'Fetcher', 'start_worker', 'TaskDataset', 'pack', 'unpack', 'unpack_error', 'as_it_is']
 
-# %% ../../nbs/data/workers.ipynb #94c0beb0
+# %% ../../nbs/data/workers.ipynb #07140e55
 def _index_tensors(dataset: Any, indices: Sequence[int]) -> list[torch.Tensor] | None:
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
@@ -39,7 +40,7 @@ def _index_tensors(dataset: Any, indices: Sequence[int]) -> list[torch.Tensor] |
         each.index_select(0, index if each.is_cpu else index.to(each.device)).contiguous() for each in dataset.tensors
     ]
 
-
+# %% ../../nbs/data/workers.ipynb #eee2f604
 def plain_indices(indices: Sequence[Any]) -> list[Any]:
     "`indices` as Python's own numbers."
     return [index.tolist() if hasattr(index, "tolist") else index for index in indices]
@@ -62,7 +63,7 @@ def _collate_error(samples: Sequence[Any], indices: Sequence[Any], error: Except
     advice = f"\nOthers in the batch are {usual}, not {forms[odd[0]]}. Resize or pad them, or give a collate_fn."
     return _failed("Collating", [indices[position] for position in odd], error, advice)
 
-
+# %% ../../nbs/data/workers.ipynb #1f119793
 class Fetcher:
     "Does for one list of indices what `loader` would do."
 
@@ -73,11 +74,9 @@ class Fetcher:
 
     def __call__(self, indices: Any) -> Any:
         if self.may_index:
-            try:
+            with suppress(IndexError, RuntimeError, TypeError, ValueError):  # The long way names the sample at fault.
                 if (batch := _index_tensors(self.dataset, indices)) is not None:
                     return batch
-            except (IndexError, RuntimeError, TypeError, ValueError):
-                pass  # the long way will manage it, or say which sample is at fault
             self.may_index = False
         samples = self._samples(indices) if self.is_batched else self._sample(indices)
         try:
@@ -99,8 +98,9 @@ class Fetcher:
         try:
             return self.dataset.__getitems__(indices)
         except Exception as error:
-            for index in indices if type(self.dataset).__getitem__ is not Dataset.__getitem__ else ():
-                self._sample(index)
+            if type(self.dataset).__getitem__ is not Dataset.__getitem__:
+                for index in indices:  # to name the one that fails
+                    self._sample(index)
             raise _failed("Loading", indices, error) from error
 
 # %% ../../nbs/data/workers.ipynb #05861c47
@@ -132,7 +132,7 @@ class TaskDataset:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.fetch, self.worker_init_fn = Fetcher(loader), loader.worker_init_fn
         self.generators: list[Any] = []
-        self.fresh: dict[str, Any] = {}
+        self.fresh = FRESH
 
     @staticmethod
     def start(worker: int) -> None:
@@ -156,9 +156,9 @@ class TaskDataset:
         try:
             return self.fetch(indices), pack(self._state()), b""
         except DatasetError as error:
-            return None, b"", _parcel(error)
+            return None, b"", _pack_error(error)
 
-
+# %% ../../nbs/data/workers.ipynb #72627a82
 def pack(state: dict[str, Any]) -> bytes:
     "A random state, for the trip between a worker and its parent."
     return pickle.dumps(map_tensors(lambda tensor: bytearray(tensor.numpy()), state))
@@ -174,7 +174,7 @@ def _unpacked(part: Any) -> Any:
     return torch.frombuffer(part, dtype=torch.uint8) if isinstance(part, bytearray) else part
 
 
-def _parcel(error: DatasetError) -> bytes:
+def _pack_error(error: DatasetError) -> bytes:
     cause: Any = error.__cause__
     note = "In the loader worker:\n" + "".join(traceback.format_exception(cause))
     try:
@@ -185,9 +185,9 @@ def _parcel(error: DatasetError) -> bytes:
     return pickle.dumps((error, cause))
 
 
-def failure_in(parcel: bytes) -> DatasetError:
+def unpack_error(packed: bytes) -> DatasetError:
     "The error that a worker sent home."
-    error, error.__cause__ = pickle.loads(parcel)
+    error, error.__cause__ = pickle.loads(packed)
     return error
 
 

@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..base.errors import ConfigError, positive
+from .tables import TextImageFromTextTableDataset
 
 # %% auto #0
 __all__ = ['pad_collate', 'SimilarWidths', 'line_loader']
@@ -56,9 +57,9 @@ class SimilarWidths:
         for index in torch.randperm(len(batches)).tolist() if self.shuffle else range(len(batches)):
             yield batches[index].tolist()
 
-
+# %% ../../nbs/handwriting/batching.ipynb #c03dcdce
 def line_loader(
-    dataset: Any,  # a `TextImageFromTextTableDataset` whose images are tensors
+    dataset: TextImageFromTextTableDataset,  # whose images are tensors
     batch_size: int = 8,  # lines in a batch
     shuffle: bool = False,  # whether each epoch has other batches, in another order
     **options: Any,  # for `DataLoader`, such as `num_workers`

@@ -5,15 +5,17 @@
 # %% ../../nbs/handwriting/checks.ipynb #c07f49d8
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import BatchSampler, Subset
 
 from ..base.errors import counted, listed
 from ..base.tree import to_device
+from ..data.identity import length_of
 from .batching import pad_collate
 from .ctc import frames_needed
 from .images import aspect_of
@@ -28,23 +30,20 @@ __all__ = ['MOST_ROWS', 'ctc_preflight']
 # %% ../../nbs/handwriting/checks.ipynb #c88d7380
 def _rows(data: Any, step: CTCStep) -> tuple[TextImageFromTextTableDataset, dict[int, list[str]]]:
     dataset: Any = data if isinstance(data, Subset) else getattr(data, "dataset", data)
-    rows: Any = None
+    rows: Sequence[int] = range(length_of(dataset) or 0)
     while isinstance(dataset, Subset):
-        rows = dataset.indices if rows is None else [dataset.indices[row] for row in rows]
-        dataset = dataset.dataset
+        dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
     if not isinstance(dataset, TextImageFromTextTableDataset):
         raise CannotApply("The data is not from a text table.")
-    rows = range(len(dataset)) if rows is None else rows
     return dataset, {int(row): tokens_of(dataset.text(row), step.symbols.tokenized) for row in rows}
 
-
+# %% ../../nbs/handwriting/checks.ipynb #5cb71a01
 def _blank_in_targets(step: CTCStep, data: Any, context: PreflightContext) -> CheckResult:
     blank = next((symbol for symbol in step.symbols if step.symbols[symbol] == step.loss.blank), None)
     for dataset, rows in (_rows(each, step) for each in (data, context.valid) if each is not None):
         if found := [row for row, tokens in rows.items() if blank in tokens]:
-            message = (
-                f"{blank!r} has the blank's label, {step.loss.blank}, and is in {counted(len(found), 'transcript')}"
-            )
+            count = counted(len(found), "transcript")
+            message = f"{blank!r} has the blank's label, {step.loss.blank}, and is in {count}"
             repair = "Keep that label for <ctc> alone in the symbols table, or give CTCLoss another blank=."
             details = {"ids": [dataset.ids[row] for row in found[:100]]}
             return CheckResult.failed(f"{message} (first: {dataset.where(found[0])}).", details, repair)
@@ -61,39 +60,30 @@ def _unseen_symbols(step: CTCStep, data: Any, context: PreflightContext) -> Chec
         return CheckResult.passed("Every symbol in validation is in training too.")
     places = listed([f"{token!r} ({dataset.where(row)})" for token, row in sorted(unseen.items())], 5)
     message = f"These symbols are only in validation, so the model can never get them right: {places}."
-    return CheckResult.warning(
-        message, {"symbols": sorted(unseen)}, "Add training lines with them, or map them to others."
-    )
+    repair = "Add training lines with them, or map them to others."
+    return CheckResult.warning(message, {"symbols": sorted(unseen)}, repair)
 
-# %% ../../nbs/handwriting/checks.ipynb #13fac737
+# %% ../../nbs/handwriting/checks.ipynb #a8eee46f
 MOST_ROWS = 5000
-
-
-def _too_narrow(
-    step: CTCStep, data: Any, context: PreflightContext, rows: dict[int, list[str]], dataset: Any
-) -> Iterator[int]:
-    probe, collate = context.prober(), getattr(data, "collate_fn", pad_collate)
-    crowded = sorted(rows, key=lambda row: aspect_of(dataset.paths[row]) / max(1, frames_needed(rows[row])))
-    for some in (crowded[start : start + 8] for start in range(0, min(len(crowded), 256), 8)):
-        with probe.sandbox(training=False), torch.no_grad():
-            batch = to_device(collate([dataset[row] for row in some]), next(probe.model.parameters()).device)
-            frames = step.scores(probe.model, batch)[1]
-        if not (found := [row for row, count in zip(some, frames) if count < frames_needed(rows[row])]):
-            return
-        yield from found
 
 
 def _narrow_samples(step: CTCStep, data: Any, context: PreflightContext) -> CheckResult:
     dataset, rows = _rows(data, step)
-    ranked = dict(list(rows.items())[:: -(-len(rows) // MOST_ROWS)])
-    ids = [dataset.ids[row] for row in _too_narrow(step, data, context, ranked, dataset)]
+    needed = {row: frames_needed(rows[row]) for row in list(rows)[:: math.ceil(len(rows) / MOST_ROWS)]}
+    probe, collate = context.prober(), getattr(data, "collate_fn", pad_collate)
+    crowded = sorted(needed, key=lambda row: aspect_of(dataset.paths[row]) / max(1, needed[row]))
+    ids: list[str] = []
+    for some in BatchSampler(crowded[:256], 8, drop_last=False):
+        with probe.sandbox(training=False), torch.no_grad():
+            batch = to_device(collate([dataset[row] for row in some]), next(probe.model.parameters()).device)
+            frames = step.scores(probe.model, batch)[1]
+        if not (found := [dataset.ids[row] for row, count in zip(some, frames) if count < needed[row]]):
+            break
+        ids += found
+    lines = f"{len(needed):,} lines"
     if not ids:
-        return CheckResult.passed(
-            f"The most crowded of {len(ranked):,} lines have frames enough for their transcripts."
-        )
-    message = (
-        f"At least {len(ids)} of {len(ranked):,} lines get too few frames for their transcripts, and will be left out"
-    )
+        return CheckResult.passed(f"The most crowded of {lines} have frames enough for their transcripts.")
+    message = f"At least {len(ids)} of {lines} get too few frames for their transcripts, and will be left out"
     repair = "Check that those transcripts belong to those images; if they do, use a greater height or less pooling."
     return CheckResult.warning(f"{message}: {listed(ids)}.", {"ids": ids}, repair)
 

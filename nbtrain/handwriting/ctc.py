@@ -68,7 +68,9 @@ class CTCLoss(nn.Module):
         names = [f"number {index} of its batch" for index in range(len(labels))] if ids is None else list(ids)
         self._check(scores, labels, names)
         fits = [max(1, frames_needed(each)) <= count for each, count in zip(labels, frames)]
-        self._warn([name for name, does in zip(names, fits) if not does])
+        if new := [name for name, does in zip(names, fits) if not does and name not in self._named]:
+            self._named |= {*new}
+            warn(f"CTC leaves out samples with too few frames for their labels: {listed(new, 64)}.", is_local=True)
         kept = [index for index, does in enumerate(fits) if does]
         scores = scores if scores.dtype == torch.float64 else scores.float()
         losses = scores[:0].sum((0, 2))  # zeros that have a gradient
@@ -90,15 +92,11 @@ class CTCLoss(nn.Module):
             raise ValueError(
                 f"There are {len(labels)} lists of labels for scores of {outline(scores)}, with frames first."
             )
-        for name, label in ((name, label) for name, each in zip(names, labels) for label in each):
-            if label == self.blank or not 0 <= label < scores.shape[2]:
-                what = "the blank" if label == self.blank else f"not one of the {scores.shape[2]} classes"
-                raise ValueError(f"Sample {name} has the label {label}, which is {what}.")
-
-    def _warn(self, left_out: Sequence[Any]) -> None:
-        if new := [name for name in left_out if name not in self._named]:
-            self._named |= {*new}
-            warn(f"CTC leaves out samples with too few frames for their labels: {listed(new, 64)}.", is_local=True)
+        for name, each in zip(names, labels):
+            for label in each:
+                if label == self.blank or not 0 <= label < scores.shape[2]:
+                    what = "the blank" if label == self.blank else f"not one of the {scores.shape[2]} classes"
+                    raise ValueError(f"Sample {name} has the label {label}, which is {what}.")
 
 # %% ../../nbs/handwriting/ctc.ipynb #fda8fdd0
 def greedy_decode(

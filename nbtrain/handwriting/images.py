@@ -38,10 +38,8 @@ class Finder:
 
     def _listing(self, folder: str) -> dict[str, str]:
         if folder not in self._listings:
-            names = (
-                sorted(each.name for each in os.scandir(folder) if not each.is_dir()) if os.path.isdir(folder) else []
-            )
-            self._listings[folder] = {_key(name): name for name in names}  # lower case sorts last, and so wins
+            names = [each.name for each in os.scandir(folder) if not each.is_dir()] if os.path.isdir(folder) else []
+            self._listings[folder] = {_key(name): name for name in sorted(names)}  # lower case sorts last, and so wins
         return self._listings[folder]
 
     def __call__(self, id: str) -> str | None:
@@ -49,8 +47,8 @@ class Finder:
         if ".." in inner:  # an id names something inside the folders
             return None
         own = [_key(name)] if os.path.splitext(name)[1].lower() in self.extensions else []
-        for folder in (os.path.join(folder, *inner) for folder in self.folders):
-            listing = self._listing(folder)
+        for root in self.folders:
+            listing = self._listing(folder := os.path.join(root, *inner))
             for guess in (*own, *(name + extension for extension in self.extensions)):
                 if guess in listing:
                     return os.path.join(folder, listing[guess])

@@ -5,6 +5,7 @@
 # %% ../../nbs/handwriting/recogniser.ipynb #65b1a6c6
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,11 +42,12 @@ class CRNN(nn.Module):
         for number, (given, made) in enumerate(zip([1, *channels], channels)):
             size, stride = (5, 2) if number == 0 else (3, 1)
             blocks += [nn.Conv2d(given, made, size, stride, size // 2, bias=False), nn.BatchNorm2d(made)]
-            blocks += [nn.MaxPool2d((2, 2 if number == 1 else 1), ceil_mode=True)] if number else []
+            if number:
+                blocks.append(nn.MaxPool2d((2, 2 if number == 1 else 1), ceil_mode=True))
             blocks.append(nn.ReLU())
         self.convolutions, self.dropout = nn.Sequential(*blocks), nn.Dropout(dropout)
-        features = channels[-1] * -(-height // 2 ** len(channels))
-        self.lstm = nn.LSTM(features, hidden, layers, bidirectional=True, dropout=dropout * (layers > 1))
+        features = channels[-1] * math.ceil(height / 2 ** len(channels))
+        self.lstm = nn.LSTM(features, hidden, layers, bidirectional=True, dropout=dropout if layers > 1 else 0.0)
         self.head, self.shortcut = nn.Linear(2 * hidden, classes), nn.Linear(features, classes)
 
     def forward(self, images: torch.Tensor, widths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -91,7 +93,7 @@ class CTCStep(nn.Module):
         loss = self.loss(scores, labels, ids=batch["id"])
         return {"loss": loss, "outputs": self._texts(scores), "targets": list(map(text_of, tokens))}
 
-
+# %% ../../nbs/handwriting/recogniser.ipynb #6719194e
 class ShowLines(Callback):
     "A panel for the live view: the first `count` lines of `dataset`, as they are and as the model reads them."
 

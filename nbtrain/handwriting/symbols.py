@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -66,7 +67,7 @@ class SymbolsTable:
         table, name = cls(tokenized), name_of(file)
         for number, line in numbered_lines(file, encoding):
             symbol, _, integer = line.partition(" ")
-            if not (integer.strip(" ").isascii() and integer.strip(" ").isdigit()):
+            if not re.fullmatch(" *[0-9]+", integer):
                 raise TableError(f"{name}, line {number}: {line[:80]!r} is not a symbol and a whole number.")
             try:
                 table.add(symbol, int(integer))

@@ -45,7 +45,9 @@ class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
         for number, line in numbered_lines(txt_table, encoding):
             if not line.startswith("#") and (problem := self._add(number, line, find)):
                 problems.append(f"{self.name}, line {number}: {problem}")
-        report = "".join(f"\n  {line}" for line in problems[:20] + ["and more"] * (len(problems) > 20))
+        report = "".join(f"\n  {line}" for line in problems[:20])
+        if len(problems) > 20:
+            report += "\n  and more"
         if not self.ids:
             raise TableError(f"{self.name} has no usable rows. A row is an id, a blank, and the transcript.{report}")
         if problems and not skips:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
 from ..base.devices import pick_device
 from ..base.errors import ConfigError, choose, listed
@@ -54,49 +55,53 @@ def device_for(device: str | int | torch.device, world: World) -> torch.device:
         torch.cuda.set_device(chosen)
     return chosen
 
-# %% ../../nbs/parallel/index.ipynb #819fbdfc
+# %% ../../nbs/parallel/index.ipynb #1210934d
 def disagreements(facts: Sequence[dict[str, Any]]) -> list[str]:
     "Where the `facts` of some rank differ from those of rank 0, in words."
-    found = {}
+    found: dict[str, str] = {}
     for rank, own in enumerate(facts):
         for key in {**facts[0], **own}:
-            if key not in found and repr(own.get(key)) != repr(facts[0].get(key)):
-                found[key] = (
-                    f"{key} is {facts[0].get(key, 'absent')} on rank 0 and {own.get(key, 'absent')} on rank {rank}"
-                )
+            if repr(own.get(key)) != repr(facts[0].get(key)):
+                first, theirs = facts[0].get(key, "absent"), own.get(key, "absent")
+                found.setdefault(key, f"{key} is {first} on rank 0 and {theirs} on rank {rank}")
     return list(found.values())
 
-
+# %% ../../nbs/parallel/index.ipynb #0e712f94
 def make_engine(
-    parallel: str | bool, world: Any, modules: Sequence[nn.Module], optimizers: Sequence[Any], device: torch.device
+    parallel: str | bool,
+    world: World,
+    modules: Sequence[nn.Module],
+    optimizers: Sequence[Optimizer],
+    device: torch.device,
 ) -> Engine:
     "The engine for `modules`, which it puts on `device`. The `optimizers` that are already made follow them."
     shards = parallel == "fsdp" or any(map(is_sharded, modules[0].parameters()))
-    for module in modules if world.size == 1 or not shards else ():
-        module.to(device)
+    if world.size == 1 or not shards:
+        for module in modules:
+            module.to(device)
     if world.size == 1:
         return Engine()
+    from nbtrain.parallel.group import Group
+
+    assert isinstance(world, Group)
     with world.together("making a trainer"):
         if isinstance(modules[0], nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ConfigError("Give the trainer your own module, without the wrapper: it sees to the ranks itself.")
-        gpus = world.gather(
-            "comparing the devices", device.type == "cuda" and str(torch.cuda.get_device_properties(device).uuid)
-        )
+        gpu = device.type == "cuda" and str(torch.cuda.get_device_properties(device).uuid)
+        gpus = world.gather("comparing the devices", gpu)
         if all(gpus) and len(set(gpus)) < world.size:
             raise ConfigError('Two ranks are on one GPU. Use device="auto", which gives each its own.')
-        differences = disagreements(world.gather("comparing the models", outline_of(modules)))
+        unlike = disagreements(world.gather("comparing the models", outline_of(modules)))
         if shards:
             from nbtrain.parallel.fsdp import FSDPEngine, engine_of
 
-            if differences:
-                raise ConfigError(
-                    f"The ranks have different models, which cannot be sharded: {listed(differences, 3)}."
-                )
+            if unlike:
+                raise ConfigError(f"The ranks have different models, which cannot be sharded: {listed(unlike, 3)}.")
             engine: Engine = engine_of(modules) or FSDPEngine(world, modules, optimizers, device)
         else:
             from nbtrain.parallel.ddp import DDPEngine
 
             engine = DDPEngine(world, modules)
-        if not differences:  # or else the preflight will speak
+        if not unlike:  # Otherwise the preflight reports them.
             engine.align(())
     return engine

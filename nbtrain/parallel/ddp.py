@@ -26,7 +26,7 @@ from .group import Group
 __all__ = ['DDPEngine']
 
 # %% ../../nbs/parallel/ddp.ipynb #6203f1b9
-class _Passage(nn.Module):
+class _Passthrough(nn.Module):
     def __init__(self, parameters: Sequence[torch.Tensor], sparse: Sequence[nn.Module]) -> None:
         super().__init__()
         self.sparse = nn.ModuleList(sparse)  # the reducer tells a sparse gradient by its module
@@ -35,23 +35,22 @@ class _Passage(nn.Module):
         for holder, parameter in zip(self.dense, parameters):
             # Not register_parameter, which refuses the plain tensors that an optimizer may hold.
             table_of(holder, "parameters")["weight"] = None if parameter in theirs else parameter
-        self.ends = nn.ParameterDict(
-            {name: torch.zeros(1, device=parameters[0].device) for name in ("spare", "anchor")}
-        )
+        device = parameters[0].device
+        self.ends = nn.ParameterDict({name: torch.zeros(1, device=device) for name in ("spare", "anchor")})
 
     def forward(self, loss: Any) -> torch.Tensor:
         return loss + 0 * self.ends["anchor"].sum()
 
 
-def _wrapped(passage: _Passage) -> DistributedDataParallel:
+def _wrapped(module: _Passthrough) -> DistributedDataParallel:
     if "init_sync" in inspect.signature(DistributedDataParallel).parameters:
-        return DistributedDataParallel(passage, find_unused_parameters=True, init_sync=False)
+        return DistributedDataParallel(module, find_unused_parameters=True, init_sync=False)
     with ExitStack() as stack:  # torch 2.6 sends rank 0's weights, which are the same, and a forward pass has used them
-        for parameter in passage.parameters():
+        for parameter in module.parameters():
             stack.enter_context(version_kept(parameter))
-        return DistributedDataParallel(passage, find_unused_parameters=True)
+        return DistributedDataParallel(module, find_unused_parameters=True)
 
-
+# %% ../../nbs/parallel/ddp.ipynb #cbe13ea5
 class DDPEngine(DistributedEngine):
     "Data parallelism, with `DistributedDataParallel`."
 
@@ -59,25 +58,25 @@ class DDPEngine(DistributedEngine):
 
     def __init__(self, world: Group, modules: Sequence[nn.Module]) -> None:
         super().__init__(world, modules)
-        self._reducers: dict[Optimizer, tuple[list[int], Any, bool]] = {}
+        self._reducers: dict[Optimizer, tuple[list[int], DistributedDataParallel | None, bool]] = {}
 
-    def _reducer(self, optimizer: Optimizer, loss: Any) -> tuple[Any, bool]:
-        "It is made anew when layers are frozen or unfrozen. Also tells whether it can follow the pass as it goes."
+    def _reducer(self, optimizer: Optimizer, loss: Any) -> tuple[DistributedDataParallel | None, bool]:
+        "The reducer for `optimizer`, and whether it can overlap the backward pass."
         trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
         if self._reducers.get(optimizer, [None])[0] != (key := list(map(id, trained))):
             self._drop(optimizer)
-            parts = dict.fromkeys(part for module in self.modules for part in module.modules())
+            parts = nn.ModuleList(self.modules).modules()
             sparse = [part for part in parts if getattr(part, "sparse", False) is True and id(part.weight) in key]
-            reducer = _wrapped(_Passage(trained, sparse)) if trained else None
+            reducer = _wrapped(_Passthrough(trained, sparse)) if trained else None
             # Reentrant checkpointing hides parameters from the search.
             nodes = graph_of(loss) if isinstance(loss, torch.Tensor) else ()
             self._reducers[optimizer] = key, reducer, all(node.name() != "CheckpointFunctionBackward" for node in nodes)
         return self._reducers[optimizer][1:]
 
     def backward(self, loss: Any, optimizer: Optimizer, is_last: bool, counts: bool) -> None:
-        (reducer, can_follow), has_graph = self._reducer(optimizer, loss), getattr(loss, "requires_grad", False)
+        (reducer, can_overlap), has_graph = self._reducer(optimizer, loss), getattr(loss, "requires_grad", False)
         loss = muted(loss) if has_graph and not counts else loss
-        if is_last and has_graph and can_follow and reducer is not None:
+        if is_last and has_graph and can_overlap and reducer is not None:
             return self._reduce(reducer, loss)
         if has_graph:
             loss.backward()
@@ -89,7 +88,7 @@ class DDPEngine(DistributedEngine):
             touched = [each for each in parameters_of(optimizer) if each.grad is not None and not each.grad.is_sparse]
             self._reduce(reducer, sum(0 * each.sum().real for each in touched))
 
-    def _reduce(self, reducer: Any, loss: Any) -> None:
+    def _reduce(self, reducer: nn.Module, loss: Any) -> None:
         with self.world.reducing():
             reducer(loss).backward()
             self.share_buffers()

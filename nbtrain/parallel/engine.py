@@ -17,13 +17,14 @@ from torch.optim import Optimizer
 from ..base.compat import is_persistent, run_backward, table_of
 from ..base.errors import ConfigError, listed
 from ..base.shards import is_sharded
+from ..base.tree import outline
 from ..base.world import T, World
 
 if TYPE_CHECKING:
     from nbtrain.parallel.group import Group
 
 # %% auto #0
-__all__ = ['ALIKE', 'Engine', 'graph_of', 'muted', 'outline_of', 'DistributedEngine']
+__all__ = ['ALIKE', 'Engine', 'graph_of', 'muted', 'DistributedEngine', 'outline_of']
 
 # %% ../../nbs/parallel/engine.ipynb #e6d6e568
 class Engine:
@@ -80,32 +81,19 @@ def muted(loss: torch.Tensor) -> torch.Tensor:
             node.register_hook(_zeros)
     return loss
 
-# %% ../../nbs/parallel/engine.ipynb #7a453ca3
-def _send(tensors: Iterable[torch.Tensor]) -> None:
-    bundles: dict[Any, list[torch.Tensor]] = {}
+# %% ../../nbs/parallel/engine.ipynb #56f263ae
+def _broadcast(tensors: Iterable[torch.Tensor]) -> None:
+    buckets: dict[Any, list[torch.Tensor]] = {}
     for tensor in tensors:
         if not is_sharded(tensor) and tensor.layout == torch.strided and tensor.numel() and 0 not in tensor.stride():
-            bundles.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
-    for bundle in bundles.values():
-        flat = torch.cat([tensor.flatten() for tensor in bundle])
+            buckets.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
+    for bucket in buckets.values():
+        flat = torch.cat([tensor.flatten() for tensor in bucket])
         dist.broadcast(flat.view(torch.uint8), 0)
-        for tensor, part in zip(bundle, flat.split([tensor.numel() for tensor in bundle])):
+        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
             tensor.copy_(part.view(tensor.shape))
 
-
-def outline_of(modules: Sequence[nn.Module]) -> dict[str, str]:
-    "What must be the same on all ranks before their `modules` can be trained as one."
-    named = {
-        f"{number or ''}{':' * bool(number)}{name}": tensor
-        for number, module in enumerate(modules)
-        for name, tensor in module.state_dict(keep_vars=True).items()
-        if isinstance(tensor, torch.Tensor)
-    }
-    if lazy := [name for name, tensor in named.items() if is_lazy(tensor)]:
-        raise ConfigError(f"{lazy[0]} is lazy, so each rank would draw its own. Call the model on a batch first.")
-    return {name: f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for name, each in named.items()}
-
-
+# %% ../../nbs/parallel/engine.ipynb #b7c4ebeb
 ALIKE = "A callback that changes the weights or the optimizer must do the same on all ranks."
 
 
@@ -124,19 +112,32 @@ class DistributedEngine(Engine):
 
     def share_buffers(self) -> None:
         with self.world.reducing():
-            _send(owner[name] for owner, name in self._slots if owner[name] is not None)
+            _broadcast(owner[name] for owner, name in self._slots if owner[name] is not None)
 
     def send(self, parameters: Iterable[torch.Tensor]) -> None:
         "Give all ranks the values that rank 0 has for `parameters`."
         self.world.gather("sending rank 0's weights")
         with self.world.reducing():
             for parameter in dict.fromkeys(parameters):
-                _send([parameter])
+                _broadcast([parameter])
 
     def align(self, optimizers: Iterable[Optimizer]) -> None:
-        parts = dict.fromkeys(part for module in self.modules for part in module.modules())
-        tables = [(part, table_of(part, "buffers")) for part in parts]
+        everything = nn.ModuleList(self.modules)
+        tables = [(part, table_of(part, "buffers")) for part in everything.modules()]
         self._slots = [(own, name) for part, own in tables for name, _ in own.items() if is_persistent(part, name)]
         held = (each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"])
-        self.send([*(each for module in self.modules for each in module.parameters()), *held])
+        self.send([*everything.parameters(), *held])
         self.share_buffers()
+
+# %% ../../nbs/parallel/engine.ipynb #1918aabb
+def outline_of(modules: Sequence[nn.Module]) -> dict[str, str]:
+    "What must be the same on all ranks before their `modules` can be trained as one."
+    named = {
+        f"{number}:{name}" if number else name: tensor
+        for number, module in enumerate(modules)
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if isinstance(tensor, torch.Tensor)
+    }
+    if lazy := [name for name, tensor in named.items() if is_lazy(tensor)]:
+        raise ConfigError(f"{lazy[0]} is lazy, so each rank would draw its own. Call the model on a batch first.")
+    return {name: outline(tensor) for name, tensor in named.items()}

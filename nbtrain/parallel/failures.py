@@ -35,12 +35,12 @@ class FailureReports:
 
     SECONDS = 4.0  # that the ranks have to answer an alarm
 
-    def __init__(self, store: Any, rank: int, size: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.store: Any = dist.PrefixStore("nbtrain/failures", store)
         self.rank, self.size = rank, size
         self.alarm, self._is_over = threading.Event(), threading.Event()
-        self._witness = threading.Thread(target=self._watch, name="nbtrain-witness", daemon=True)
-        self._witness.start()
+        self._watchdog = threading.Thread(target=self._watch, name="nbtrain-watchdog", daemon=True)
+        self._watchdog.start()
 
     def _watch(self) -> None:
         with suppress(RuntimeError):  # the store has gone with its host
@@ -59,7 +59,7 @@ class FailureReports:
     def close(self) -> None:
         "This rank has come to the end of its program."
         self._is_over.set()
-        self._witness.join(2)
+        self._watchdog.join(2)
         with suppress(RuntimeError):
             self.store.set(f"left/{self.rank}", pack(True))
 
@@ -77,11 +77,11 @@ class FailureReports:
             stacks, left = self._read("stack"), self._read("left")
         except RuntimeError:
             return WorkerError(f"Rank {self.rank} lost the other ranks, and the job's store too.", bystanders=[own])
-        said = [entry[1:] for entry in sorted(reports.values(), key=lambda entry: entry[0])]
-        raised, waiting = ([failure for is_cause, failure in said if is_cause is kind] for kind in (True, False))
-        mute = [rank for rank in range(self.size) if rank not in reports]
-        gone = [RankFailure(rank, _LEFT if rank in left else _SILENT) for rank in mute if rank not in stacks]
-        stuck = [RankFailure(rank, _HUNG, stacks[rank]) for rank in mute if rank in stacks]
+        said = sorted(reports.values())  # in the order in which they came
+        raised, waiting = ([failure for _, is_cause, failure in said if is_cause is kind] for kind in (True, False))
+        silent = [rank for rank in range(self.size) if rank not in reports]
+        gone = [RankFailure(rank, _LEFT if rank in left else _SILENT) for rank in silent if rank not in stacks]
+        stuck = [RankFailure(rank, _HUNG, stacks[rank]) for rank in silent if rank in stacks]
         failures = [*raised, *gone] or stuck
         return WorkerError(failures=failures or waiting, bystanders=waiting if failures else ())
 

@@ -54,7 +54,7 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 
     return list(dict.fromkeys(search(model)))
 
-# %% ../../nbs/parallel/fsdp.ipynb #813c773c
+# %% ../../nbs/parallel/fsdp.ipynb #46a48461
 @contextmanager
 def _explained() -> Iterator[None]:
     try:
@@ -67,7 +67,7 @@ def _explained() -> Iterator[None]:
             f'FSDP had not gathered it. Choose larger blocks with fully_shard or use parallel="ddp".\n{headline(error)}'
         ) from error
 
-
+# %% ../../nbs/parallel/fsdp.ipynb #803f0505
 class _Root(nn.Module):
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -81,14 +81,13 @@ def _no_view(module: nn.Module, inputs: Any, output: Any) -> Any:
     # FSDP hangs its backward pass on a block's output, and an operation in place on a view would shake it off.
     return output.clone() if isinstance(output, torch.Tensor) and output.requires_grad and may_be_view(output) else None
 
-
-def _move_over(optimizer: Optimizer, sharded: dict[torch.Tensor, torch.Tensor]) -> None:
+# %% ../../nbs/parallel/fsdp.ipynb #837f2557
+def _replace_parameters(optimizer: Optimizer, sharded: dict[torch.Tensor, torch.Tensor]) -> None:
     for group in optimizer.param_groups:
         group["params"][:] = [sharded.get(parameter, parameter) for parameter in group["params"]]
     for old in [parameter for parameter in optimizer.state if parameter in sharded]:
-        optimizer.state[sharded[old]] = {
-            key: like(sharded[old], each) for key, each in optimizer.state.pop(old).items()
-        }
+        new = sharded[old]
+        optimizer.state[new] = {key: like(new, each) for key, each in optimizer.state.pop(old).items()}
 
 
 def engine_of(modules: Sequence[nn.Module]) -> FSDPEngine | None:
@@ -99,7 +98,7 @@ def engine_of(modules: Sequence[nn.Module]) -> FSDPEngine | None:
     engine.modules = modules
     return engine
 
-
+# %% ../../nbs/parallel/fsdp.ipynb #448f2672
 class FSDPEngine(DistributedEngine):
     "Fully sharded data parallelism."
 
@@ -124,13 +123,17 @@ class FSDPEngine(DistributedEngine):
             raise ConfigError("This model is on the meta device. Shard it with fully_shard, and give it values, first.")
         meshes = [parameter.device_mesh for parameter in before.values() if is_sharded(parameter)]
         self.mesh = meshes[0] if meshes else init_device_mesh(device.type, (world.size,))
-        for block in [*(() if meshes else blocks_of(modules[0])), self._root]:
-            self._shard(block, device)
+        if not meshes:
+            for block in blocks_of(modules[0]):
+                self._shard(block, device)
+        self._shard(self._root, device)
         self._ran: list[int] = []  # the blocks of this forward pass
         for number, block in enumerate(each for each in self._root.modules() if isinstance(each, FSDPModule)):
             block.register_forward_pre_hook(torch.compiler.disable(lambda *_, n=number: self._ran.append(n)))
         for optimizer in optimizers:
-            _move_over(optimizer, {before[name]: parameter for name, parameter in self._root.named_parameters()})
+            _replace_parameters(
+                optimizer, {before[name]: parameter for name, parameter in self._root.named_parameters()}
+            )
         model = modules[0]
         model.forward = update_wrapper(partial(self._call, model.forward), model.forward)
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from threading import Event
 from typing import Any, NamedTuple
 
 import torch
@@ -24,23 +25,49 @@ from .wire import failure_of, pack
 # %% auto #0
 __all__ = ['GRACE', 'is_own', 'Group']
 
-# %% ../../nbs/parallel/group.ipynb #7fba5a9e
-class _Note(NamedTuple):
+# %% ../../nbs/parallel/group.ipynb #7eada8a3
+class _Message(NamedTuple):
     what: str
     depth: int  # of the sender's `together` blocks
     clock: float
     value: Any
 
 
-_FAILED, _ROOM = "an error", 512  # a note with more bytes than that takes a second round
+_FAILED, _WIDTH = "an error", 512  # a message with more bytes than that takes a second round
 GRACE = 10.0  # seconds that a rank with an error waits for the others to hear of it
 
 
+def _all_gather(channel: Any, raw: bytes, width: int, seconds: float, alarm: Event) -> list[memoryview]:
+    own = torch.frombuffer(bytearray(raw[:width].ljust(width)), dtype=torch.uint8)
+    rows = torch.empty(channel.size(), width, dtype=torch.uint8, device="cpu")
+    work, deadline = channel.allgather([list(rows)], [own]), time.monotonic() + seconds
+    while not work.is_completed():  # in short waits, to hear signals and the alarm
+        if alarm.is_set() or time.monotonic() > deadline:
+            raise dist.DistError("Not all ranks came.")
+        with suppress(RuntimeError):
+            work.wait(timedelta(seconds=0.25))
+    work.wait()
+    return [row.data for row in rows.numpy()]
+
+# %% ../../nbs/parallel/group.ipynb #541b6896
 def is_own(rank: int, error: BaseException) -> bool:
-    "Whether `error` began on `rank`, rather than being news of another."
+    "Whether `error` began on `rank`, and not on another."
     return not isinstance(error, WorkerError) and getattr(error, "rank", None) in (None, rank)
 
-# %% ../../nbs/parallel/group.ipynb #2bb76c65
+
+def _error_from(messages: list[_Message]) -> TrainingError:
+    if reports := [each.value for each in messages if each.what == _FAILED]:
+        causes = [failure for is_cause, failure in reports if is_cause] or [reports[0][1]]
+        others = sorted({*range(len(messages))} - {failure.rank for failure in causes})
+        return WorkerError(failures=causes, bystanders=[RankFailure(rank, "It was told.") for rank in others])
+    topics = [each.what for each in messages]
+    other = next(rank for rank, what in enumerate(topics) if what != topics[0])
+    return ConfigError(
+        f"The ranks have gone different ways: rank 0 is at {topics[0]} and rank {other} at {topics[other]}. "
+        "Every rank must make the same calls of the trainer, with the same callbacks: none under `if rank == 0`."
+    )
+
+# %% ../../nbs/parallel/group.ipynb #ecad41dd
 class Group(World):
     "The ranks of torch's default process group."
 
@@ -50,51 +77,39 @@ class Group(World):
         self._solo = dist.new_subgroups(1)[0]
         self.reports = FailureReports(store_of(self._talk), self.rank, self.size)
         self._clock, self._depth = time.perf_counter(), 0
-        self._news: TrainingError | None = None  # of a failure; it is raised until the block that it was in is left
-        self._news_depth = 0
-        self._is_torn = False  # whether an error cut a reduction short
+        self._error: TrainingError | None = None  # raised again until its `together` block is left
+        self._error_depth = 0
+        self._is_reducing = False  # stays true if an error cuts a collective short
 
     def new_channel(self) -> Any:
         "A gloo group of all the ranks."
         return dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
 
-    def _all_gather(self, raw: bytes, width: int, seconds: float) -> list[memoryview]:
-        own = torch.frombuffer(bytearray(raw[:width].ljust(width)), dtype=torch.uint8)
-        rows = torch.empty(self.size, width, dtype=torch.uint8, device="cpu")
-        work, deadline = self._talk.allgather([list(rows)], [own]), time.monotonic() + seconds
-        while not work.is_completed():  # in short waits, to hear signals and the alarm
-            if self.reports.alarm.is_set() or time.monotonic() > deadline:
-                raise dist.DistError("Not all ranks came.")
-            with suppress(RuntimeError):
-                work.wait(timedelta(seconds=0.25))
-        work.wait()
-        return [row.data for row in rows.numpy()]
-
-    def _exchange(self, what: str, value: Any, seconds: float) -> list[_Note]:
+    def _exchange(self, what: str, value: Any, seconds: float) -> list[_Message]:
         own = (what, self._depth, time.perf_counter(), value)
         raw = pack(own)
-        raw, self._is_torn = len(raw).to_bytes(8) + raw, True
-        rows = self._all_gather(raw, _ROOM, seconds)
-        if (widest := 8 + max(int.from_bytes(row[:8]) for row in rows)) > _ROOM:
-            rows = self._all_gather(raw, widest, self.timeout)
-        self._is_torn = False
-        return [_Note(*(own if rank == self.rank else pickle.loads(row[8:]))) for rank, row in enumerate(rows)]
+        raw, self._is_reducing = len(raw).to_bytes(8) + raw, True
+        rows = _all_gather(self._talk, raw, _WIDTH, seconds, self.reports.alarm)
+        if (widest := 8 + max(int.from_bytes(row[:8]) for row in rows)) > _WIDTH:
+            rows = _all_gather(self._talk, raw, widest, self.timeout, self.reports.alarm)
+        self._is_reducing = False
+        return [_Message(*(own if rank == self.rank else pickle.loads(row[8:]))) for rank, row in enumerate(rows)]
 
     def gather(self, what: str, value: Any = None) -> list[Any]:
         if self.size == 1:
             return [value]
-        if self._news is not None:
-            raise self._news
+        if self._error is not None:
+            raise self._error
         try:
-            notes = self._exchange(what, value, self.timeout)
+            messages = self._exchange(what, value, self.timeout)
         except RuntimeError as error:
-            raise self.explain(error if not self._is_torn else dist.DistError(f"At {what}: {error}")) from None
-        self._clock = notes[0].clock
-        if any(note.what != what for note in notes):
-            self._news, self._news_depth = _bad_news(notes), min(note.depth for note in notes)
-            self.is_broken = isinstance(self._news, ConfigError)
-            raise self._news
-        return [note.value for note in notes]
+            raise self.explain(error if not self._is_reducing else dist.DistError(f"At {what}: {error}")) from None
+        self._clock = messages[0].clock
+        if any(each.what != what for each in messages):
+            self._error, self._error_depth = _error_from(messages), min(each.depth for each in messages)
+            self.is_broken = isinstance(self._error, ConfigError)
+            raise self._error
+        return [each.value for each in messages]
 
     def first(self, what: str, function: Callable[[], T]) -> T:
         result = failure = None
@@ -108,7 +123,7 @@ class Group(World):
         return result
 
     def now(self) -> float:
-        return self._clock  # rank 0's, as of the last note
+        return self._clock  # rank 0's, as of the last message
 
     @contextmanager
     def together(self, what: str) -> Iterator[None]:
@@ -118,19 +133,19 @@ class Group(World):
             yield
             self.gather(what)
         except BaseException as error:
-            if self._news is None and self.size > 1 and (meant := self._confess(error)) is not error:
+            if self._error is None and self.size > 1 and (meant := self._send_error(error)) is not error:
                 raise meant from None
             raise
         finally:
-            if not self.is_broken and self._depth <= self._news_depth:
-                self._news = None
+            if not self.is_broken and self._depth <= self._error_depth:
+                self._error = None
             self._depth -= 1
             entered.pop()
 
-    def _confess(self, error: BaseException) -> BaseException:
+    def _send_error(self, error: BaseException) -> BaseException:
         if isinstance(error, TrainingError) and not isinstance(error, WorkerError) and error.rank is None:
             error.rank = self.rank
-        if not (self._is_torn or is_lost_contact(error)):
+        if not (self._is_reducing or is_lost_contact(error)):
             with suppress(RuntimeError):
                 self._exchange(_FAILED, (is_own(self.rank, error), failure_of(self.rank, error)), GRACE)
                 return error
@@ -142,18 +157,18 @@ class Group(World):
             return error
         own, self.is_broken = failure_of(self.rank, error), True
         if is_lost_contact(error):
-            self._news = self.reports.verdict(own)
-            return self._news
+            self._error = self.reports.verdict(own)
+            return self._error
         self.reports.report(own, is_own(self.rank, error))
-        self._news = WorkerError("After an earlier failure these ranks cannot talk. Start the processes again.", [own])
+        self._error = WorkerError("After an earlier failure these ranks cannot talk. Start the processes again.", [own])
         return error
 
     @contextmanager
     def reducing(self) -> Iterator[None]:
         "A block in which torch's engine talks to the other ranks, who could hear of no error."
-        outer, self._is_torn = self._is_torn, True
+        outer, self._is_reducing = self._is_reducing, True
         yield
-        self._is_torn = outer
+        self._is_reducing = outer
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -163,15 +178,3 @@ class Group(World):
             yield
         finally:
             dist.group.WORLD, (self.rank, self.size) = everyone, place
-
-
-def _bad_news(notes: list[_Note]) -> TrainingError:
-    if reports := [note.value for note in notes if note.what == _FAILED]:
-        causes = [failure for is_cause, failure in reports if is_cause] or [reports[0][1]]
-        others = sorted({*range(len(notes))} - {failure.rank for failure in causes})
-        return WorkerError(failures=causes, bystanders=[RankFailure(rank, "It was told.") for rank in others])
-    other = next(rank for rank, note in enumerate(notes) if note.what != notes[0].what)
-    return ConfigError(
-        f"The ranks have gone different ways: rank 0 is at {notes[0].what} and rank {other} at {notes[other].what}. "
-        "Every rank must make the same calls of the trainer, with the same callbacks: none under `if rank == 0`."
-    )

@@ -32,8 +32,9 @@ def _fresh(store: Any, rank: int, size: int, seconds: float) -> Any:
     while store.add(f"nbtrain/heard/{token}", 0) < size - 1:
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"Not all {size} ranks came within {seconds:g} seconds.")
-        for other in () if rank else range(1, size):
-            store.set(f"nbtrain/answers/{store.get(f'nbtrain/asks/{other}').decode()}", token)
+        if rank == 0:
+            for other in range(1, size):
+                store.set(f"nbtrain/answers/{store.get(f'nbtrain/asks/{other}').decode()}", token)
         time.sleep(0.01)
     return dist.PrefixStore(token, store)
 
@@ -68,7 +69,7 @@ def _start(store: Any, timeout: float) -> None:
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
 
-
+# %% ../../nbs/parallel/joining.ipynb #9735c521
 def _leave(group: Group, is_ours: bool) -> None:
     group.reports.close()
     if group.is_broken:  # gloo would wait for the reductions that the other ranks will never finish

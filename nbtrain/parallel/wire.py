@@ -25,11 +25,11 @@ from ..base.shards import is_sharded
 __all__ = ['Packer', 'pack', 'failure_of']
 
 # %% ../../nbs/parallel/wire.ipynb #40b7cd29
-def _tensor(raw: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+def _rebuild_tensor(raw: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
     return torch.from_numpy(raw).view(dtype).reshape(shape)
 
 
-def _error(parts: bytes, words: str, cause: BaseException | None) -> BaseException:
+def _rebuild_error(parts: bytes, words: str, cause: BaseException | None) -> BaseException:
     try:
         make, arguments, *attributes = pickle.loads(parts)
         error = make(*arguments)
@@ -49,11 +49,11 @@ def _parts(error: BaseException) -> bytes:
 
 
 class Packer(cloudpickle.Pickler):
-    "cloudpickle, with that care."
+    "cloudpickle, with rules for errors and tensors."
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, BaseException):
-            return _error, (_parts(thing), headline(thing), thing.__cause__)
+            return _rebuild_error, (_parts(thing), headline(thing), thing.__cause__)
         # Such as torch.backends.cudnn, which cloudpickle knows only as an object that it cannot pickle.
         if isinstance(thing, ModuleType) and type(thing) is not ModuleType and sys.modules.get(thing.__name__) is thing:
             return importlib.import_module, (thing.__name__,)
@@ -64,7 +64,7 @@ class Packer(cloudpickle.Pickler):
         is_dense = type(thing) is torch.Tensor and thing.layout == torch.strided and not thing.is_nested
         if is_dense and thing.numel() and not (thing.is_quantized or thing.is_meta or thing.requires_grad):
             flat = thing.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-            return _tensor, (flat.view(torch.uint8).numpy(), thing.dtype, thing.shape)
+            return _rebuild_tensor, (flat.view(torch.uint8).numpy(), thing.dtype, thing.shape)
         return super().reducer_override(thing)
 
 
