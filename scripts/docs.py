@@ -39,6 +39,7 @@ def stage(folder: Path) -> list[str]:
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(NBS, folder, ignore=shutil.ignore_patterns(".*", "*.ipynb", "__pycache__"))
     title, _, text = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf8").partition("\n")
+    text = text.replace("](nbs/", "](")  # on the site, this page lies among the notebooks
     (folder / "CONTRIBUTING.md").write_text(f"---\ntitle: {title.lstrip('# ')}\n---\n{text}", encoding="utf8")
     notebooks = pages.read_notebooks(NBS)
     everything, config = [*notebooks, "CONTRIBUTING.md"], yaml.safe_load((NBS / "sidebar.yml").read_bytes())

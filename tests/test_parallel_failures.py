@@ -197,7 +197,8 @@ def test_a_failed_save_ends_the_fit_on_all_ranks(parallel, tmp_path):
         from nbtrain.checkpoint import disk, storage
 
         def full(path, state):
-            raise storage.failure("write", path, OSError("No space left on device"))
+            with storage.failing_as("write", path):
+                raise OSError("No space left on device")
 
         disk.write = full
         sgd_trainer(parallel, dir=tmp_path).fit(rows(), epochs=3)

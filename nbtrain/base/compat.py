@@ -5,6 +5,7 @@
 # %% ../../nbs/base/compat.ipynb #71b8a810
 from __future__ import annotations
 
+import copy
 import ctypes
 import gc
 import os
@@ -29,8 +30,8 @@ __all__ = ['IS_PUBLIC_ONLY', 'BACKWARD_FRAME', 'copy_all', 'multiply_all', 'BATC
            'DROPOUTS', 'CAN_DISPATCH', 'DispatchMode', 'run_backward', 'clear_gradients', 'step_optimizer',
            'NonFiniteCheck', 'generator_memory', 'table_of', 'is_persistent', 'forward_hooks', 'versions_of',
            'with_versions', 'bare_name', 'uncompiled', 'eagerly', 'version_of', 'base_of', 'may_be_view',
-           'sparse_values', 'step_scheduler', 'closed_form', 'inner_schedulers', 'iterates_as_torch', 'arguments_of',
-           'written_by', 'autograd_position', 'store_of', 'version_kept', 'load_alone', 'remove_hooks',
+           'sparse_values', 'step_scheduler', 'closed_form', 'inner_schedulers', 'iterates_as_torch', 'without_workers',
+           'arguments_of', 'written_by', 'autograd_position', 'store_of', 'version_kept', 'load_alone', 'remove_hooks',
            'can_drop_held_gradients', 'drop_held_gradients']
 
 # %% ../../nbs/base/compat.ipynb #f4c8c353
@@ -255,6 +256,16 @@ def iterates_as_torch(kind: type) -> bool:
     if (own := _private(DataLoader, "_get_iterator")) is None:
         return kind is DataLoader
     return _private(kind, "_get_iterator") is own and getattr(kind, "__iter__", None) is DataLoader.__iter__
+
+
+def without_workers(loader: DataLoader) -> DataLoader:
+    "A copy of `loader` that starts its own workers."
+    # Persistent workers are held by an iterator, whose class and attribute are private.
+    twin = copy.copy(loader)
+    vars(twin).update(
+        {name: None for name, each in vars(twin).items() if type(each).__module__ == DataLoader.__module__}
+    )
+    return twin
 
 # %% ../../nbs/base/compat.ipynb #8d79271d
 _DISPATCH_NEEDS = ("_C._current_autograd_node", "autograd._get_sequence_nr", "utils._python_dispatch.TorchDispatchMode")

@@ -21,10 +21,10 @@ import torch
 from .world import current
 
 # %% auto #0
-__all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'first_line', 'counted', 'ConfigError', 'PreflightError',
-           'DatasetError', 'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError',
-           'CheckpointError', 'RankFailure', 'WorkerError', 'listed', 'step_error', 'warn', 'suggest', 'choose',
-           'positive', 'require', 'release']
+__all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'counted', 'ConfigError', 'PreflightError', 'DatasetError',
+           'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError', 'CheckpointError',
+           'RankFailure', 'WorkerError', 'listed', 'step_error', 'warn', 'suggest', 'choose', 'positive', 'require',
+           'release']
 
 # %% ../../nbs/base/errors.ipynb #3a7b93ab
 _STICKY_FAULTS = (
@@ -68,6 +68,7 @@ class TrainingError(Exception):
     def __init__(self, message: str = "") -> None:
         super().__init__(message)
         self.message = message
+        self.summary = message.partition("\n")[0]  # what happened, without the details and the advice
         self.epoch: int | None = None
         self.step: int | None = None  # steps done when it happened
         self.rank: int | None = None  # where it happened, if there are several processes
@@ -99,11 +100,6 @@ def headline(error: BaseException) -> str:
     "The type and the words of `error`."
     text = error.message if isinstance(error, TrainingError) else str(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def first_line(error: TrainingError) -> str:
-    "What happened, without the details and the advice that follow it."
-    return error.message.partition("\n")[0]
 
 
 def counted(number: int, noun: str) -> str:
@@ -239,7 +235,7 @@ def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> Tra
     "`cause`, raised during `stage`, as one of the family."
     if isinstance(cause, TrainingError):
         return cause
-    message = f"{stage} failed: {headline(cause)}"
+    message = summary = f"{stage} failed: {headline(cause)}"
     if samples:
         message += f"\nThe batch held samples {listed(samples)} (see error.samples)."
     if type(cause).__module__.startswith(("torch._dynamo", "torch._inductor")):
@@ -249,7 +245,7 @@ def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> Tra
         error: StepError = StepOutOfMemoryError(message, samples)
     else:
         error = StepError(message, samples)
-    error.__cause__ = cause
+    error.__cause__, error.summary = cause, summary
     return error
 
 # %% ../../nbs/base/errors.ipynb #81d9eb89

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from ..base.errors import ConfigError, NonFiniteError, counted, first_line, positive, warn
+from ..base.errors import ConfigError, NonFiniteError, counted, positive, warn
 from .kit import SavesAttributes, settings_from
 from ..core.callback import Callback
 from ..core.state import State
@@ -128,7 +128,7 @@ class Rewind(SavesAttributes, Callback):
 
     def _rewind_from(self, state: State, error: NonFiniteError) -> bool:
         if may := self._may_rewind():
-            self._rewind(state, first_line(error))
+            self._rewind(state, error.summary)
         elif self.kept:
             error.message += f"\n{self._exhausted_message()}"
         return may

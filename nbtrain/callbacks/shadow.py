@@ -32,7 +32,7 @@ from ..engine.overflow import learned_by, nonfinite_counts
 __all__ = ['statistics_of', 'measure_norms', 'Average']
 
 # %% ../../nbs/callbacks/shadow.ipynb #799411ec
-class _StandIn(nn.Module):
+class _ForwardPass(nn.Module):
     def __init__(self, state: State, norms: Iterable[nn.Module]) -> None:
         super().__init__()
         self.state, self.norms = state, nn.ModuleList(norms)
@@ -58,7 +58,7 @@ def measure_norms(state: State, norms: Mapping[str, Any], feed: Feed, batches: i
         with state.services.looking(*feed.generators, buffers=True), closing(feed.whole()) as whole:
             state.training = False
             rng.seed_all(state.step)  # the same batches, whenever in the step this is asked
-            swa_utils.update_bn(([batch] for batch, _ in islice(whole, batches)), _StandIn(state, norms.values()))
+            swa_utils.update_bn(([batch] for batch, _ in islice(whole, batches)), _ForwardPass(state, norms.values()))
             state.services.share_buffers()
             return {name: tensor.clone() for name, tensor in statistics_of(norms).items()}
     finally:

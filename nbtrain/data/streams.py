@@ -5,7 +5,6 @@
 # %% ../../nbs/data/streams.ipynb #bf0cf853
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -15,6 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..base import rng
+from ..base.compat import without_workers
 from ..base.copies import clone
 from ..base.errors import ConfigError, DatasetError, warn
 from .feed import Feed, Item
@@ -38,8 +38,8 @@ class ReplayFeed(Feed):
         super().__init__(data, *owners)
         self._tracker, self._iterable = rng.Tracker(), data
         if getattr(data, "num_workers", 0) and type(data) is DataLoader:
-            self._iterable = copy.copy(data)
-            self._iterable.worker_init_fn, self._iterable._iterator = partial(start_worker, data.worker_init_fn), None
+            self._iterable = without_workers(data)
+            self._iterable.worker_init_fn = partial(start_worker, data.worker_init_fn)
         if getattr(data, "persistent_workers", False) or not getattr(data, "in_order", True):
             self.caveat = "its loader has workers that are persistent or out of order, and no indices to steer them by"
 

@@ -135,7 +135,7 @@ class Live(StaticResult):
         if time.monotonic() < self.due:
             return
         with self._lock, self._catching(), rng.preserved():
-            jobs = (self._draw_status, self._draw_curves, partial(self._draw_panels, source))
+            jobs: tuple[Any, ...] = (self._draw_status, self._draw_curves, partial(self._draw_panels, source))
             for pace, draw in zip(self._paces, jobs):
                 if time.monotonic() >= pace.due:
                     pace.due = time.monotonic() + pace.gap

@@ -130,11 +130,12 @@ def weights(view: View, holds: str = "The model now holds") -> str:
     if "restore" in said:
         return f"{holds} {said['restore']}."
     own = f"{holds} {said.get('average', 'the weights')} {'as of' if 'average' in said else 'of'} step {last:,}"
+    key = view.monitor.key if view.monitor else ""
     if best is None or best == last:
-        return f"{own}, the last{'' if best is None else f' and the best by {view.monitor.key}'}."
+        return f"{own}, the last{'' if best is None else f' and the best by {key}'}."
     epoch = view.history.point(view.best_row() or 0)["epoch"]
     return (
-        f"{own}, the last. The best by {view.monitor.key} were those of epoch {epoch}, step {best:,}: "
+        f"{own}, the last. The best by {key} were those of epoch {epoch}, step {best:,}: "
         "trainer.restore(run.best) brings them back."
     )
 

@@ -42,7 +42,7 @@ class Lines(Display):
 
     def begin(self, view: View, source: ViewSource) -> None:
         self._rows, self._events, self._counts = view.rows, len(view.events), Counter[str]()
-        for line in filter(None, [opening(view), view.preflight and view.preflight.line()]):
+        for line in filter(None, [opening(view), view.preflight.line() if view.preflight else ""]):
             self._say(line)
 
     def update(self, view: View, source: ViewSource) -> None:

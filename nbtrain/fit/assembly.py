@@ -16,8 +16,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..base.errors import ConfigError, warn
 from ..base.world import World
-from ..callbacks.early_stopping import EarlyStopping
-from ..callbacks.keys import KeyCheck
 from ..checkpoint.memory import MemoryCheckpoints
 from ..checkpoint.record import Recorder
 from ..checkpoint.run_store import RunStore
@@ -44,6 +42,7 @@ from ..engine.step import Step
 from ..engine.transaction import Transaction
 from ..engine.validation import Validation
 from .carryover import Carryover
+from .keys import KeyCheck
 from .settings import describe, settings_of_fit
 
 # %% auto #0
@@ -144,7 +143,7 @@ def _callbacks(setup: Setup, job: Job, plan: Plan, rank: int) -> list[Any]:
     theirs = list(flatten([setup.callbacks, job.callbacks]))
     callbacks = [*theirs, *(savers := _savers(setup, job, theirs, plan))]
     keys = [key for watcher in (*callbacks, job.valid_every) for key in _watched(watcher)]
-    loggers = [each for each in theirs if not isinstance(each, EarlyStopping | Checkpoints)]
+    loggers = [each for each in theirs if not getattr(each, "logs_nothing", False)]
     check = KeyCheck(keys, [key for key in keys if any(key not in _watched(each) for each in loggers)])
     check.refuse_early(plan.validates, setup.metrics)
     if rank:  # rank 0 may be the only one to log a key

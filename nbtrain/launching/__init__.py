@@ -13,8 +13,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from ..base.errors import ConfigError, RankFailure, WorkerError, headline, positive
 from ..base.world import T
 from ..core.progress import Progress

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ from torch.nn.parameter import is_lazy
 
 from ..base import rng
 from ..base.compat import DispatchMode, eagerly, table_of
-from ..base.errors import DatasetError, NonFiniteError, TrainingError, headline
+from ..base.errors import DatasetError, NonFiniteError, StepError, TrainingError, headline
 from ..base.modules import modes_of, names_of, parameters_of, set_modes, start_training
 from ..base.shards import is_sharded
 from ..base.tree import leaves
@@ -38,7 +38,7 @@ from .sample import CannotApply, Sample, SampledBatch, tensors_of
 from .trial import Trial, try_batch
 
 # %% auto #0
-__all__ = ['SECONDS', 'Probe']
+__all__ = ['SECONDS', 'ProbeData', 'Sandbox', 'Probe']
 
 # %% ../../nbs/preflight/probe.ipynb #c9c21bc5
 def _stand_in(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
@@ -52,7 +52,7 @@ def _stand_in(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
                     own[name] = stand_ins.setdefault(tensor, twin)
     return stand_ins
 
-# %% ../../nbs/preflight/probe.ipynb #22294e0e
+# %% ../../nbs/preflight/probe.ipynb #babf2287
 def _twin(updater: Updater) -> Updater:
     "An updater with a plain forward of its own, so that the fit's learns nothing from the probe's batches."
     twin, theirs = copy.copy(updater), updater.forward
@@ -76,25 +76,55 @@ class _HandsOff(DispatchMode):
             raise CannotApply(_SHARDED)
         return func(*args, **(kwargs or {}))
 
+# %% ../../nbs/preflight/probe.ipynb #00bdce36
+class ProbeData:
+    "Samples of the data of the fit that `loop` is about to run."
 
-class Probe:
-    "Runs batches for the checks of the fit that `loop` is about to run. Call it with a batch, or with none."
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self._samples: dict[int, Any] = {}
 
-    def __init__(self, loop: Loop, seconds: float = SECONDS) -> None:
-        self.state, self.loop, self.model, self.seconds = loop.state, loop, loop.state.model, seconds
+    def read(self, data: Any) -> Sample:
+        "A sample of the batches in `data`, read only once."
+        if id(data) not in self._samples:
+            try:
+                self._samples[id(data)] = (read(data, as_batches=True), data)
+            except CannotApply as reason:
+                self._samples[id(data)] = (str(reason), data)
+        if isinstance(sample := self._samples[id(data)][0], str):
+            raise CannotApply(sample)
+        return sample
+
+    @cached_property
+    def sample(self) -> Sample:
+        "Where the probe's batches come from: the training data, or if that is a stream, the validation data."
+        if self.loop.valid is not None:
+            with suppress(CannotApply):
+                return self.read(self.loop.feed.data)
+            return self.read(self.loop.valid.data)
+        return self.read(self.loop.feed.data)
+
+    @property
+    def part(self) -> SampledBatch:
+        "The batch that is run, unless another is given."
+        try:
+            return self.sample.part(0)
+        except DatasetError as error:
+            raise CannotApply("The first batch could not be loaded.") from error
+
+# %% ../../nbs/preflight/probe.ipynb #7731c78d
+class Sandbox(ProbeData):
+    "Runs the model for at most `seconds`, and takes back what that changes."
+
+    def __init__(self, loop: Loop, seconds: float) -> None:
+        super().__init__(loop)
+        self.state, self.model, self.seconds = loop.state, loop.state.model, seconds
         self.updaters = [_twin(updater) for updater in loop.learner.updaters.values()]
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self.is_sharded = loop.learner.engine.mesh is not None
-        self.leak = 0.0  # see `leak_between_ranks`
-        self._samples: dict[int, Any] = {}
-        hooks = self.loop.hooks
-        self.edits_batches = hooks.may_change("step", "on_batch_begin")
-        self.is_edited = hooks.may_change("step", *_EDITING)  # so the fit may not run what the probe runs
-        self.is_prepared = hooks.may_change("setup", "on_train_begin", "on_epoch_begin")
-        self.is_steered = hooks.may_change("learning")
 
     @contextmanager
-    def opened(self) -> Iterator[Probe]:
+    def opened(self) -> Iterator[Self]:
         "The probe works inside this block."
         learner = self.loop.learner
         held = [each for updater in self.updaters for each in parameters_of(updater.optimizer)]
@@ -133,34 +163,6 @@ class Probe:
         "The model's parameters, with their names."
         return names_of(self.model)
 
-    def read(self, data: Any) -> Sample:
-        "A sample of the batches in `data`, read only once."
-        if id(data) not in self._samples:
-            try:
-                self._samples[id(data)] = (read(data, as_batches=True), data)
-            except CannotApply as reason:
-                self._samples[id(data)] = (str(reason), data)
-        if isinstance(sample := self._samples[id(data)][0], str):
-            raise CannotApply(sample)
-        return sample
-
-    @cached_property
-    def sample(self) -> Sample:
-        "Where the probe's batches come from: the training data, or if that is a stream, the validation data."
-        if self.loop.valid is not None:
-            with suppress(CannotApply):
-                return self.read(self.loop.feed.data)
-            return self.read(self.loop.valid.data)
-        return self.read(self.loop.feed.data)
-
-    @property
-    def part(self) -> SampledBatch:
-        "The batch that is run, unless another is given."
-        try:
-            return self.sample.part(0)
-        except DatasetError as error:
-            raise CannotApply("The first batch could not be loaded.") from error
-
     def _require_safety(self) -> None:
         if self.is_sharded:
             raise CannotApply(_SHARDED)
@@ -190,6 +192,25 @@ class Probe:
         finally:
             self.seconds -= time.perf_counter() - began
 
+    def attempt(self, part: SampledBatch, backward: bool = True, **options: Any) -> Trial:
+        "One batch through every phase, with the `options` of `try_batch`. Call it in a `sandbox`."
+        samples = list(part.rows) if part.has_indices else []
+        held = {updater: self.held_by(updater) for updater in self.updaters}
+        return try_batch(self.model, held, part.batch, samples, backward, **options)
+
+# %% ../../nbs/preflight/probe.ipynb #22294e0e
+class Probe(Sandbox):
+    "Runs batches for the checks of the fit that `loop` is about to run. Call it with a batch, or with none."
+
+    def __init__(self, loop: Loop, seconds: float = SECONDS) -> None:
+        super().__init__(loop, seconds)
+        self.leak = 0.0  # see `leak_between_ranks`
+        hooks = self.loop.hooks
+        self.edits_batches = hooks.may_change("step", "on_batch_begin")
+        self.is_edited = hooks.may_change("step", *_EDITING)  # so the fit may not run what the probe runs
+        self.is_prepared = hooks.may_change("setup", "on_train_begin", "on_epoch_begin")
+        self.is_steered = hooks.may_change("learning")
+
     def run(self, part: SampledBatch | None = None, training: bool = True, seed: int = 0, **options: Any) -> Trial:
         "One batch through every phase, in a `sandbox` of its own. The `options` are those of `attempt`."
         part = part or self.part
@@ -217,12 +238,6 @@ class Probe:
         if self.trial.error is not None:
             raise CannotApply("This cannot be judged until the training step works.")
         return self.trial
-
-    def attempt(self, part: SampledBatch, backward: bool = True, **options: Any) -> Trial:
-        "One batch through every phase, with the `options` of `try_batch`. Call it in a `sandbox`."
-        samples = list(part.rows) if part.has_indices else []
-        held = {updater: self.held_by(updater) for updater in self.updaters}
-        return try_batch(self.model, held, part.batch, samples, backward, **options)
 
     def output_for(self, entry: tuple[Any, Any]) -> torch.Tensor:
         "The model's main output for these arguments, with the same random draws each time. Call it in a `sandbox`."
@@ -256,7 +271,7 @@ class Probe:
             may_cope = is_doubtful
         else:
             may_cope = is_doubtful or self.is_edited or policy == "skip" or (is_nan and is_handled)
-        said = error.message.partition("\nThe batch held samples")[0]
+        said = error.summary if isinstance(error, StepError) and not is_nan else error.message
         message = f"{finding.message} With that batch: {said}" if finding.message else error.message
         message += "\nThe preflight runs no callbacks, so yours may deal with this." * (self.is_edited and may_cope)
         return replace(finding, status=Status.WARNING if may_cope else Status.FAILED, message=message, error=error)

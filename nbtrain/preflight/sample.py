@@ -21,7 +21,7 @@ from ..data.identity import spread
 from ..engine.forward import is_row
 
 # %% auto #0
-__all__ = ['CannotApply', 'tensors_of', 'SampledBatch', 'Matches', 'Sample']
+__all__ = ['CannotApply', 'tensors_of', 'SampledBatch', 'Matches', 'NumberedBatches', 'Sample']
 
 # %% ../../nbs/preflight/sample.ipynb #fa164bfa
 class CannotApply(Exception):
@@ -79,17 +79,14 @@ def _spaced_rows(chunks: list[tuple[Sequence[Any], torch.Tensor]], most: int, by
     numbers = np.searchsorted(starts, picks, side="right") - 1
     return torch.stack([chunks[n][1][pick - starts[n]] for n, pick in zip(numbers, picks)]).cpu()
 
-# %% ../../nbs/preflight/sample.ipynb #4d50f713
-class Sample:
-    "What can be seen of a list of batches; the base of the readers for other data."
+# %% ../../nbs/preflight/sample.ipynb #00fd1abe
+class NumberedBatches:
+    "The batches of one epoch of `data`."
 
     shuffles: bool | None = False  # whether two epochs differ in order; None if that is unknown
     resamples = False  # whether an epoch draws some samples more often than others
     is_complete = True  # whether the batches that can be asked for are a whole epoch
     is_stacked = False  # whether the first dimension is known to count the samples
-    whole: Mapping[str, torch.Tensor] | None = None  # the columns, where they are in memory
-    rows: Any = None  # the rows of `whole` that are used; None for all
-    titles: Mapping[str, Sequence[str] | None] = {}  # of the features of a column that was a DataFrame, by path
 
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -127,6 +124,14 @@ class Sample:
     def parts(self) -> list[SampledBatch]:
         "The batches that the checks look at."
         return [self.part(number) for number in range(self.batches)]
+
+# %% ../../nbs/preflight/sample.ipynb #4d50f713
+class Sample(NumberedBatches):
+    "What can be seen of a list of batches; the base of the readers for other data."
+
+    whole: Mapping[str, torch.Tensor] | None = None  # the columns, where they are in memory
+    rows: Any = None  # the rows of `whole` that are used; None for all
+    titles: Mapping[str, Sequence[str] | None] = {}  # of the features of a column that was a DataFrame, by path
 
     @property
     def seen(self) -> int:
