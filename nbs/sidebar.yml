@@ -87,7 +87,6 @@ website:
           - section: Callbacks
             contents:
               - callbacks/kit.ipynb
-              - callbacks/keys.ipynb
           - section: Preflight
             contents:
               - auto: preflight/*

@@ -21,7 +21,7 @@ __all__ = ['EarlyStopping']
 class EarlyStopping(SavesAttributes, Callback):
     "Stops the fit after `patience` validations without improvement."
 
-    leaves_alone, logs_nothing = EVERYTHING, True
+    leaves_alone, _logs_nothing = EVERYTHING, True
     order = 100  # after the callbacks that log what it may be watching
     settings = settings_from("monitor", "patience", "min_delta", "mode", "warmup", "restore_best")
     _state_keys = ("stalled", "is_record", "best")

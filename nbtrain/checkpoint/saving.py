@@ -138,7 +138,7 @@ class _Saving(Callback):
 class Checkpoints(_Saving):
     "Saves the fit into the trainer's `dir`."
 
-    leaves_alone, logs_nothing = EVERYTHING, True
+    leaves_alone, _logs_nothing = EVERYTHING, True
     order = Order.SAVING
 
     def __init__(

@@ -143,7 +143,7 @@ def _callbacks(setup: Setup, job: Job, plan: Plan, rank: int) -> list[Any]:
     theirs = list(flatten([setup.callbacks, job.callbacks]))
     callbacks = [*theirs, *(savers := _savers(setup, job, theirs, plan))]
     keys = [key for watcher in (*callbacks, job.valid_every) for key in _watched(watcher)]
-    loggers = [each for each in theirs if not getattr(each, "logs_nothing", False)]
+    loggers = [each for each in theirs if not getattr(each, "_logs_nothing", False)]
     check = KeyCheck(keys, [key for key in keys if any(key not in _watched(each) for each in loggers)])
     check.refuse_early(plan.validates, setup.metrics)
     if rank:  # rank 0 may be the only one to log a key
