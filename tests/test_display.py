@@ -34,7 +34,7 @@ from nbtrain.conditions import Every
 from nbtrain.core.callback import hooks_of
 from nbtrain.core.history import History
 from nbtrain.core.view import View, view_of_run
-from nbtrain.display import DisplayCallback, live, pace, page, widget
+from nbtrain.display import DisplayCallback, advice, live, pace, page, widget
 from nbtrain.display.charts import BUCKETS, Chart, Curve, chart_of, marks_of, thin
 from nbtrain.display.live import Live, StaticResult
 from nbtrain.display.plots import Plot, grid
@@ -286,7 +286,7 @@ def test_the_preflight_is_shown_and_finds_the_same(kind, tmp_path, outputs, unpa
 
 def test_averaged_weights_are_named():
     view = View("one", history_of([1.0, 0.5]), [{"kind": "average", "step": 2, "message": "the mean of the weights"}])
-    assert page.weights(view) == "The model now holds the mean of the weights as of step 2, the last."
+    assert advice.weights(view) == "The model now holds the mean of the weights as of step 2, the last."
 
 
 def test_a_fit_that_had_ended_is_shown_again(tmp_path, outputs, unpainted, monkeypatch):

@@ -20,6 +20,7 @@ from ..base import rng
 from ..base.errors import headline
 from ..core.view import Display, View, ViewSource
 from . import page
+from .advice import closing, how_to_resume
 from .charts import topics
 from .kernel import mark_shown, publish
 from .pace import Pace, Speed, position
@@ -32,19 +33,6 @@ if TYPE_CHECKING:
 
 # %% auto #0
 __all__ = ['StaticResult', 'Live']
-
-# %% ../../nbs/display/live.ipynb #fb3a6a8a
-def _how_to_resume(view: View) -> str:
-    return "With dir= and resume=True, launching again" if view.is_launched else "trainer.resume()"
-
-
-def _closing(view: View) -> str:
-    if not view.settled and view.step != view.first_step:
-        return "The fit ended in the middle of a step, so the model may hold a part of that step's changes."
-    words = page.weights(view, "The ranks ended with" if view.is_launched else "The model now holds")
-    if view.status == "interrupted" and view.settled:
-        words += f" {_how_to_resume(view)} goes on from here."
-    return words
 
 # %% ../../nbs/display/live.ipynb #c5a4ec1a
 class StaticResult(Display):
@@ -75,7 +63,7 @@ class StaticResult(Display):
             with self._catching(), rng.preserved():
                 if view.settled:
                     self.panels |= {title: source.panel(title) for title in view.panels}
-                bundle = result_bundle(view, _closing(view), self.opening, page.titled(self.panels))
+                bundle = result_bundle(view, closing(view), self.opening, page.titled(self.panels))
         finally:  # even a second interrupt leaves no view that seems to be running
             with self._catching(), rng.preserved():
                 publish(bundle, self.display_id, again=self.display_id is not None)
@@ -150,7 +138,7 @@ class Live(StaticResult):
     def _write(self, view: View) -> None:
         self.status = _status(view, self._speed, "training", self.opening)
         if (size := (view.rows, len(view.events))) != self._table_size:
-            hint = f"To pause, interrupt the kernel (■). {_how_to_resume(view)} then goes on exactly where it stopped."
+            hint = f"To pause, interrupt the kernel (■). {how_to_resume(view)} then goes on exactly where it stopped."
             self._table_size, self.table = size, page.validations(view, 5) + page.events(view) + page.note(hint)
 
     def _draw_status(self, view: View, pace: Pace) -> None:

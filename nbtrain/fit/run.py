@@ -20,8 +20,8 @@ from ..checkpoint.saving import Store
 from ..core.history import History, ranked
 from ..core.retention import Best
 from ..core.view import view_of_run
+from ..display.advice import weights
 from ..display.kernel import publish, was_shown
-from ..display.page import weights
 from ..display.pictures import overview, result_bundle
 from ..display.summary import ending, summarise
 from ..preflight.report import PreflightReport
