@@ -57,7 +57,9 @@ def pack(parts: Mapping[str, Any]) -> dict[str, Any]:
 
 def unpack(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     "The parts that `checkpoint` holds."
-    flat = {**checkpoint, **{f"{name}/{k}": v for name in ("fit", "data") for k, v in checkpoint[name].items()}}
+    places = [at for each in LAYOUT.values() for at in ([each] if isinstance(each, str) else each.values())]
+    groups = {at.partition("/")[0] for at in places if "/" in at}
+    flat = {**checkpoint, **{f"{group}/{k}": v for group in groups for k, v in checkpoint.get(group, {}).items()}}
     return {
         part: flat.get(places, {})
         if isinstance(places, str)

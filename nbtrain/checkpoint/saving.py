@@ -77,7 +77,7 @@ class _Saving(Callback):
     source: Loop  # likewise, while it runs
     policies: list[Any]
     has_final = False  # whether the state that the fit ended in is saved
-    _judged: Any = None  # the step and scores that were last considered
+    _last_ranked: Any = None  # the step and scores that were last considered
 
     def _save(self, state: State, entry: Entry, is_final: bool = False) -> None:
         learner, audit = self.source.learner, None
@@ -100,8 +100,8 @@ class _Saving(Callback):
         self._wait(state)
         last, learner = self.store.entries[-1] if self.store.entries else None, self.source.learner
         if last is None or last.step != state.step:
-            is_judged = self._judged is not None and self._judged[0] == state.step
-            entry = _entry(state, {} if is_judged or state.validates else _scores(state, self.policies))
+            is_ranked = self._last_ranked is not None and self._last_ranked[0] == state.step
+            entry = _entry(state, {} if is_ranked or state.validates else _scores(state, self.policies))
         elif last.scores and state.world.any("comparing the weights", _differs(self.store.checkpoint(last), learner)):
             entry = _entry(state, {}, "-2")
         else:
@@ -151,14 +151,14 @@ class Checkpoints(_Saving):
         self.keep = keep if keep is None else list(keep) if isinstance(keep, Sequence) else [keep]
         if not all(hasattr(policy, "wants") for policy in self.keep or ()):
             raise ConfigError(f'keep= takes policies, such as [Last(2), Best("valid/loss")], not {keep!r}.')
-        self.at_points, self.when = when is None, Every(minutes=10) if when is None else when
+        self.after_each_validation, self.when = when is None, Every(minutes=10) if when is None else when
         self.policies = []
 
     def prepare(self, monitor: Best | None, directions: Mapping[str, bool]) -> None:
         "Settle the policies for one fit."
         policies = [Last(2), *([monitor] if monitor else [])] if self.keep is None else self.keep
         self.policies = [each.directed(directions) if isinstance(each, Best) else each for each in policies]
-        self.has_final, self._judged = False, None
+        self.has_final, self._last_ranked = False, None
 
     def watches(self) -> Iterator[str]:
         yield from self.when.watches()
@@ -187,14 +187,16 @@ class Checkpoints(_Saving):
         is_asked = self.when.due(state, hook) and self.when(state)
         if not isinstance(self.when, Every):  # which all ranks read alike
             is_asked = state.world.any("the condition for saving", is_asked)
-        is_point = hook != "on_batch_end" and state.lifecycle.validated_at == state.step
-        if not (is_asked or is_point):
+        has_validated = hook != "on_batch_end" and state.lifecycle.validated_at == state.step
+        if not (is_asked or has_validated):
             return
         entry = _entry(state, _scores(state, self.policies))
-        judged = (state.step, repr(entry.scores))
-        is_new, self._judged = judged != self._judged, judged
+        ranked_now = (state.step, repr(entry.scores))
+        is_new, self._last_ranked = ranked_now != self._last_ranked, ranked_now
         is_saved = not is_new and self.store.entries and self.store.entries[-1].step == state.step
-        is_due = not is_saved and (is_asked or self.at_points or _is_among_best(entry, self.store, self.policies))
+        is_due = not is_saved and (
+            is_asked or self.after_each_validation or _is_among_best(entry, self.store, self.policies)
+        )
         is_due, entry = state.world.gather("deciding to save", (is_due, entry))[0]
         if is_due:
             self._save(state, entry)

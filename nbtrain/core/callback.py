@@ -17,8 +17,8 @@ from ..base.errors import ConfigError, EventError, Failure, NonFiniteError, Trai
 from .state import State
 
 # %% auto #0
-__all__ = ['HOOKS', 'EVERYTHING', 'Callback', 'Order', 'CallbackGroup', 'flatten', 'check_hook', 'hooks_of', 'left_alone_by',
-           'Dispatcher', 'DebugCallback']
+__all__ = ['HOOKS', 'EDITING_HOOKS', 'EVERYTHING', 'Callback', 'Order', 'CallbackGroup', 'flatten', 'check_hook', 'hooks_of',
+           'left_alone_by', 'Dispatcher', 'DebugCallback']
 
 # %% ../../nbs/core/callback.ipynb #26e6d807
 class Callback:
@@ -143,7 +143,10 @@ def hooks_of(callback: Any) -> dict[str, Callable[..., Any]]:
     return hooks
 
 # %% ../../nbs/core/callback.ipynb #53a7adac
+# The field of `State` that a hook's result replaces.
 _CHAINED = {"on_batch_begin": "batch", "after_outputs": "outputs", "after_losses": "losses"}
+EDITING_HOOKS = tuple(_CHAINED)
+# The result with which a hook overrules what would happen. `Dispatcher.fire` then returns True.
 _DECIDING = {"on_backward_begin": False, "after_backward": False, "on_epoch_end": True, "on_nonfinite": True}
 
 

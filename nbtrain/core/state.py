@@ -121,7 +121,7 @@ class State(_PassedOn):
     lr_scale: dict[str, float] = field(default_factory=dict)  # factors on the scheduled rate, by who set them
 
     plan: Plan = field(default_factory=Plan)
-    lifecycle: Progress = field(default_factory=Progress)
+    lifecycle: Progress = field(default_factory=Progress)  # the counters and the status; `progress` is a fraction
     services: Services = field(init=False)
 
     @property

@@ -19,7 +19,7 @@ from ..base.errors import NonFiniteError, listed
 from ..base.shards import local
 from ..base.tree import batch_size, to_cpu
 from ..checks import count_nonfinite, summarize
-from ..core.callback import Dispatcher
+from ..core.callback import EDITING_HOOKS, Dispatcher
 from ..core.state import State
 from ..data.feed import STAND_IN
 from ..data.workers import plain_indices
@@ -161,7 +161,7 @@ def _unexplained(
     bad = [name for name, gradient in gradients.items() if any(count_nonfinite(gradient))]
     failure = next((outcome.failure for outcome in outcomes if outcome.failure), "")
     lines = [f"A replay of the step raised {failure}" if failure else "A replay of the step was finite."]
-    editing = ("after_outputs", "after_losses", "on_backward_begin")
+    editing = (*EDITING_HOOKS[1:], "on_backward_begin")  # the replay has the batch as it was edited
     if learner.engine.mesh is not None:
         lines = ['The forward pass was finite. A sharded backward pass cannot be traced; with parallel="ddp" it can.']
     elif not is_traceable(learner):

@@ -65,7 +65,8 @@ class Learner:
         forwards = [updater.forward for updater in updaters]
         self.computers = [model, *(part for forward in forwards for part in (forward.loss, forward.step))]
         self.generators = rng.owned(*self.computers)
-        self.exempt: dict[tuple[str, str], int] | None = None  # see `check_learned`; None while the guard is off
+        # How many values were not finite from the start, as in a mask. None while the guard is off.
+        self.exempt: dict[tuple[str, str], int] | None = None
         for name, thing in self.extra_state.items():
             state_of(name, thing)
 

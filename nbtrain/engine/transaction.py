@@ -50,7 +50,8 @@ class Transaction:
         "The step's batches: `count` of them, or as many as the epoch has left."
         batches = self.feed.take(count)
         self.progress.epoch_done = self.feed.done
-        self._unused = self._start[0] if self._start and self.feed.draws_nothing else None  # spares a second capture
+        # If loading drew no random number, the first batch can reuse the streams that were captured at the start.
+        self._reusable = self._start[0] if self._start and self.feed.draws_nothing else None
         return batches
 
     def begin_phase(self, phase: str | None) -> None:
@@ -62,7 +63,7 @@ class Transaction:
     def note(self, loaded: Any, is_edited: bool) -> None:
         "The batch that was `loaded` is about to run, as `state.batch`."
         if self.is_guarded:
-            streams, self._unused = (not is_edited and self._unused) or self._streams.capture(), None
+            streams, self._reusable = (not is_edited and self._reusable) or self._streams.capture(), None
             self.attempts.append(Attempt(self.state.batch if is_edited else loaded, self.state.samples, streams))
 
     def restore_buffers(self) -> None:

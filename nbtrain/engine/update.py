@@ -56,7 +56,7 @@ class Updater:
         self.check = NonFiniteCheck(forward.device)
         self.resting = settings_of(optimizer)  # as they are between fits
         self.streak = 0  # steps in a row that were not finite
-        self._guess = self._weight = 0.0
+        self._expected_weight = self._actual_weight = 0.0  # of all the step's batches together
         self._order: dict[torch.Tensor, int] = {}
 
     def backward(self, result: Result, batches: int, weight: float | None = None, is_last: bool = True) -> None:
@@ -68,9 +68,9 @@ class Updater:
                 "detached (by .item(), .detach(), argmax or no_grad)?"
             )
         if batches * engine.world.size > 1:
-            self._guess = self._guess or weight * batches
-            self._weight = self._guess if result.summed else self._weight + weight
-            loss = loss * (engine.world.size if result.summed else result.weight / self._guess)
+            self._expected_weight = self._expected_weight or weight * batches
+            self._actual_weight = self._expected_weight if result.summed else self._actual_weight + weight
+            loss = loss * (engine.world.size if result.summed else result.weight / self._expected_weight)
         if self.scaler and isinstance(loss, torch.Tensor):
             loss = self.scaler.scale(loss)
         engine.backward(loss, self.optimizer, is_last, result.weight > 0)
@@ -84,8 +84,8 @@ class Updater:
         if gradients and self.scaler:
             self.scaler.unscale_(self.optimizer)
             self.scaler.update()  # it has seen whether they overflowed
-        if gradients and self._weight != self._guess:
-            multiply_all(gradients, self._guess / self._weight)
+        if gradients and self._actual_weight != self._expected_weight:
+            multiply_all(gradients, self._expected_weight / self._actual_weight)
         if not self.optimizer.state and any(gradient.is_sparse for gradient in gradients):
             for group in groups:
                 if group.get("fused"):  # the fused kernel cannot take them
@@ -125,7 +125,7 @@ class Updater:
     def clear(self) -> None:
         "Drop the gradients."
         clear_gradients(self.optimizer)
-        self._guess = self._weight = 0.0
+        self._expected_weight = self._actual_weight = 0.0
 
     @property
     def rate(self) -> float:

@@ -22,7 +22,7 @@ from ..base import rng
 from ..base.errors import ConfigError, NonFiniteError, positive
 from ..base.modules import start_training
 from ..base.preserve import unchanged
-from ..core.callback import Dispatcher, hooks_of
+from ..core.callback import EDITING_HOOKS, Dispatcher, hooks_of
 from ..core.plan import Budget
 from ..data import make_feed
 from ..data.feed import Feed
@@ -89,9 +89,6 @@ class RateSweep:
         return page.card(page.image(*self.plot().picture(), "The loss at each rate"), f"<p>{page.text(self)}</p>")
 
 # %% ../../nbs/fit/rate_finder.ipynb #298cd546
-_SHAPING = ("on_batch_begin", "after_outputs", "after_losses")
-
-
 @contextmanager
 def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any]) -> Iterator[None]:
     generators = [*learner.generators, *feed.generators, *rng.owned(*callbacks)]
@@ -117,7 +114,7 @@ def _has_exploded(losses: Sequence[float]) -> bool:
 
 def _losses(loop: Loop, rates: Sequence[float], bar: Any) -> list[float]:
     state, feed, updater = loop.state, loop.feed, loop.step.updaters[0]
-    for hook in loop.hooks.listeners.keys() - _SHAPING:  # such as the log's, which would never hear the fit begin
+    for hook in loop.hooks.listeners.keys() - EDITING_HOOKS:  # such as the log's, which would never hear the fit begin
         loop.hooks.listeners[hook].clear()
     if not updater.rate:
         for group in updater.optimizer.param_groups:
@@ -153,7 +150,7 @@ def find_rate(fits: Fits, train: Any, low: float, high: float, steps: int) -> Ra
         raise ConfigError(
             "lr_find would initialise the model's lazy layers, for good. Call the model on a batch first."
         )
-    shaping = {id(each): {k: v for k, v in hooks_of(each).items() if k in _SHAPING} for each in setup.callbacks}
+    shaping = {id(each): {k: v for k, v in hooks_of(each).items() if k in EDITING_HOOKS} for each in setup.callbacks}
     callbacks = [each for each in setup.callbacks if shaping[id(each)]]
     stand_ins = [
         SimpleNamespace(**shaping[id(each)], order=getattr(each, "order", 0), callback_name=type(each).__name__)

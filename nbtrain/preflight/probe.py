@@ -25,6 +25,7 @@ from ..base.modules import modes_of, names_of, parameters_of, set_modes, start_t
 from ..base.shards import is_sharded
 from ..base.tree import leaves
 from ..base.undo import Undo, is_dense, seed_quietly
+from ..core.callback import EDITING_HOOKS
 from ..diagnosis.blame import Blame
 from ..diagnosis.replay import copied
 from ..engine.forward import Forward
@@ -61,7 +62,6 @@ def _twin(updater: Updater) -> Updater:
     return twin
 
 
-_EDITING = ("on_batch_begin", "after_outputs", "after_losses", "on_backward_begin")
 SECONDS = 8.0  # of running the model, after which further probes are skipped
 
 
@@ -207,7 +207,8 @@ class Probe(Sandbox):
         self.leak = 0.0  # see `leak_between_ranks`
         hooks = self.loop.hooks
         self.edits_batches = hooks.may_change("step", "on_batch_begin")
-        self.is_edited = hooks.may_change("step", *_EDITING)  # so the fit may not run what the probe runs
+        # If so, the fit may not run what the probe runs.
+        self.is_edited = hooks.may_change("step", *EDITING_HOOKS, "on_backward_begin")
         self.is_prepared = hooks.may_change("setup", "on_train_begin", "on_epoch_begin")
         self.is_steered = hooks.may_change("learning")
 
