@@ -27,7 +27,9 @@ from ..checks import arrays
 from ..core.callback import Callback
 from ..core.history import History, Series
 from ..core.state import State
-from ..display.charts import Chart, Curve, thin
+from ..display.axes import number_label
+from ..display.charts import Chart, Curve
+from ..display.thinning import thin
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -97,7 +99,7 @@ def _figure(series: Mapping[str, Mapping[str, Series]]) -> Figure:
     from matplotlib import colormaps
     from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
-    from nbtrain.display.plots import grid, number_label
+    from nbtrain.display.plots import grid
 
     shown = {key: by_layer for key, by_layer in series.items() if by_layer}
     layers = list(dict.fromkeys(layer for by_layer in shown.values() for layer in by_layer))

@@ -71,6 +71,12 @@ class History(Mapping[str, Series]):
         "Have `series` under `key`, in place of what is there."
         self._series[key] = series
 
+    def for_reading(self) -> History:
+        "The same series under keys that stay as they are, for another thread to read while the fit goes on."
+        twin = History()
+        twin._series = {key: series for key, series in self._series.copy().items() if series.steps}
+        return twin
+
     def __getitem__(self, key: str) -> Series:
         if key not in self._series:
             raise KeyError(f"The history has no {key!r}. {suggest(key, self)}")

@@ -9,6 +9,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from traceback import format_exception
 from typing import Any, Protocol
 
@@ -47,6 +48,7 @@ class View:
 
     # The view of a `Run` has none of the rest.
     id: str = ""
+    dir: Path | None = None
     budget: Budget = field(default_factory=Budget)
     step: int = 0
     total_steps: int | None = None
@@ -67,7 +69,7 @@ class View:
     @property
     def rows(self) -> int:
         "How many points the history has."
-        return len(self.history.get("step", ()))
+        return len(self.history["step"].steps) if "step" in self.history else 0
 
     @property
     def origin(self) -> int:
@@ -129,6 +131,7 @@ def view_of_state(state: State, earlier: Sequence[View] = (), panels: Sequence[s
     plan, (epochs, batches) = state.plan, state.lifecycle.origin
     view = View(**{name: getattr(state, name) for name in _COPIED.split()}, earlier=earlier, panels=panels)
     view.id, view.budget, view.preflight, view.logs = plan.id, plan.budget, plan.preflight, dict(state.logs)
+    view.dir = plan.dir
     view.training, view.settled, view.is_resuming = state.training, state.settled, state.lifecycle.is_resuming
     if plan.budget.unit == "epochs":
         view.total_epochs = epochs + int(plan.budget.amount) + bool(batches)

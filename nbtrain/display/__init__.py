@@ -16,8 +16,9 @@ from ..core.callback import EVERYTHING, Callback, Dispatcher, Order
 from ..core.state import State
 from ..core.view import Display, View, earlier_views, view_of_state
 from .kernel import has_kernel, shell
-from .live import Live, StaticResult
+from .live import Live
 from .pictures import panel_html
+from .result import StaticResult
 from .text import Bar, Lines
 from .widget import Widget
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from ..core.view import View
 
 # %% auto #0
-__all__ = ['weights', 'how_to_resume', 'closing']
+__all__ = ['weights', 'how_to_resume', 'how_to_find', 'closing']
 
 # %% ../../nbs/display/advice.ipynb #cebc7f37
 def weights(view: View, holds: str = "The model now holds") -> str:
@@ -30,6 +30,16 @@ def weights(view: View, holds: str = "The model now holds") -> str:
 # %% ../../nbs/display/advice.ipynb #38e217a1
 def how_to_resume(view: View) -> str:
     return "With dir= and resume=True, launching again" if view.is_launched else "trainer.resume()"
+
+
+def how_to_find(view: View) -> str:
+    "For a live view that has lost touch with its fit."
+    words = "If this does not change, the page was reloaded or the kernel has gone. "
+    words += "While the kernel is busy, the fit goes on"
+    words += "." if view.is_launched else ", and afterwards trainer.runs[-1] shows its result."
+    if view.dir is None:
+        return f"{words} It has no dir, so it does not outlive the kernel."
+    return f"{words} In any kernel, from nbtrain import load_run; load_run({str(view.dir)!r}) shows what was saved."
 
 
 def closing(view: View) -> str:

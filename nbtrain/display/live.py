@@ -7,81 +7,32 @@ from __future__ import annotations
 
 import contextvars
 import math
-import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from ..base import rng
-from ..base.errors import headline
-from ..core.view import Display, View, ViewSource
-from . import page
-from .advice import closing, how_to_resume
-from .charts import topics
-from .kernel import mark_shown, publish
-from .pace import Pace, Speed, position
-from .pictures import overview, result_bundle
-from .summary import duration, ending
-from .text import opening
-
-if TYPE_CHECKING:
-    from nbtrain.display.plots import Plot
+from ..core.view import View, ViewSource
+from . import page, status
+from .digest import Digest
+from .kernel import publish
+from .pace import Pace, Rhythm
+from .pictures import shown_topics, whole_run
+from .result import StaticResult
+from .table import columns, left_out, validations
 
 # %% auto #0
-__all__ = ['StaticResult', 'Live']
+__all__ = ['Live']
 
 # %% ../../nbs/display/live.ipynb #c5a4ec1a
-class StaticResult(Display):
-    "Shows the result of a fit when it ends."
-
-    def __init__(self) -> None:
-        self.display_id: str | None = None  # of the output, once there is one
-        self.opening, self.has_failed = "", False
-        self.panels: dict[str, str] = {}  # as HTML, by title
-
-    @contextmanager
-    def _catching(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.has_failed = True  # and no warning, which a filter could turn into an error
-            print(f"nbtrain's display failed, and the fit is not affected. {headline(error)}", file=sys.stderr)
-
-    def begin(self, view: View, source: ViewSource) -> None:
-        self.opening = opening(view).removeprefix(view.name).lstrip(": ").capitalize()
-
-    def update(self, view: View, source: ViewSource) -> None:
-        pass
-
-    def end(self, view: View, source: ViewSource) -> None:
-        bundle = {"text/plain": ending(view)}
-        try:
-            with self._catching(), rng.preserved():
-                if view.settled:
-                    self.panels |= {title: source.panel(title) for title in view.panels}
-                bundle = result_bundle(view, closing(view), self.opening, page.titled(self.panels))
-        finally:  # even a second interrupt leaves no view that seems to be running
-            with self._catching(), rng.preserved():
-                publish(bundle, self.display_id, again=self.display_id is not None)
-                mark_shown(view.id)
-
-# %% ../../nbs/display/live.ipynb #1c7f7710
-def _status(view: View, speed: Speed, tag: str, remark: str) -> str:
-    keys = (key for key in view.logs if key.startswith("step/") and key.endswith("/loss"))
-    words = " · ".join([position(view), *(f"{key[5:]} {view.logs[key]:.4g}" for key in keys)])
-    note = page.note(" · ".join(filter(None, [speed.words(view), remark])))
-    return page.heading(view.name, tag, words) + page.bar(view.progress) + note
-
-# %% ../../nbs/display/live.ipynb #9bae6462
 class Live(StaticResult):
     "Shows the running fit, and then its result in the same place."
 
-    GAP = 1.0  # the fewest seconds between two updates of the status
-    TICK = 1.0  # seconds between two looks at whether the fit is validating
+    GAP = 0.5  # seconds between two refreshes
+    SHARE, PANELS_SHARE = 0.015, 0.005  # of the fit's time
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,82 +43,75 @@ class Live(StaticResult):
         if view.status != "running":
             return
         self.curves: dict[str, str] = {}  # as HTML, by title
-        self._drawn_at: dict[tuple[str, str], float] = {}
-        self._plot: Plot | None = None
-        self._speed, self._table_size, self._ended = Speed(), (-1, -1), threading.Event()
+        self._sizes: dict[str, list[int]] = {}  # of what each was drawn from
+        self._source, self._ended, self._turns = source, threading.Event(), list(view.panels)
+        self._rhythm, self._pace = Rhythm(self.SHARE, self.GAP), Pace(self.PANELS_SHARE, self.GAP)
         with self._catching(), rng.preserved():
-            self._write(view)
+            self.status, self.digest = status.Status(self.opening), Digest(view)
+            self._read(view)
             self._open(view)
-            shares = (0.003, 0.012, 0.005) if view.panels else (0.003, 0.017)
-            self._paces, self.due = [Pace(share, gap) for share, gap in zip(shares, (self.GAP, 0.5, 1.0))], 0.0
-            watch = (self._watch_validation, source, self._ended)  # in this context, by which a kernel knows the cell
-            threading.Thread(None, contextvars.copy_context().run, "nbtrain-view", watch, daemon=True).start()
+            self.due = 0.0 if view.panels else math.inf
+            follow = (self._follow, self._ended)  # in this context, by which a kernel knows the cell
+            threading.Thread(None, contextvars.copy_context().run, "nbtrain-view", follow, daemon=True).start()
 
-    def _watch_validation(self, source: ViewSource, ended: threading.Event) -> None:
-        step, since = None, 0.0
-        while not ended.wait(self.TICK) and not self.has_failed:
-            with self._lock, self._catching():
-                if (view := source.view()).status != "running" or ended.is_set():
-                    return
-                if view.training:
-                    step = None
-                elif step != view.step:  # it may be over in a moment
-                    step, since = view.step, view.elapsed
-                else:
-                    remark = f"validating for {duration(view.elapsed - since)}"
-                    self.status = _status(view, self._speed, "validating", remark)
-                    self._send(view)
-                    self.due = self._paces[0].due = 0.0  # to say so as soon as it is over
+    def _follow(self, ended: threading.Event) -> None:
+        while not ended.wait(self._rhythm.pause) and not self.has_failed:
+            with self._rhythm.beat():
+                self.refresh()
+
+    def refresh(self) -> None:
+        "Show the fit as it is now. Any thread may call this."
+        with self._lock, self._catching():
+            if not self._ended.is_set() and (view := self._source.view()).status == "running":
+                view = replace(view, history=view.history.for_reading())
+                self._read(view)
+                self._send(view)
+
+    def _read(self, view: View) -> None:
+        self.status.read(view, patience=4 + 2 * self._rhythm.period)
+        self.digest.read(view)
+        charts, self.undrawn = shown_topics(view)
+        for title, keys in charts.items():
+            sizes = [self.digest.events.total, *(len(view.history[key].steps) for key in keys)]
+            if sizes != self._sizes.get(title):
+                self.curves[title], self._sizes[title] = self._draw(view, title, keys), sizes
+        self.curves = {title: self.curves[title] for title in charts}
 
     def update(self, view: View, source: ViewSource) -> None:
-        if time.monotonic() < self.due:
+        if time.monotonic() < self.due or not (view.training and view.settled):
             return
-        with self._lock, self._catching(), rng.preserved():
-            jobs: tuple[Any, ...] = (self._draw_status, self._draw_curves, partial(self._draw_panels, source))
-            for pace, draw in zip(self._paces, jobs):
-                if time.monotonic() >= pace.due:
-                    pace.due = time.monotonic() + pace.gap
-                    draw(view, pace)
-        self.due = math.inf if self.has_failed else min(pace.due for pace in self._paces)
+        with self._catching(), rng.preserved():
+            for title in list(self._turns):
+                if self._pace.can_pay:
+                    with self._pace.spending():
+                        html = source.panel(title)
+                    # A new dict, since the thread may be reading the old one.
+                    self.panels = self.panels | {title: html and html + page.note(f"As of step {view.step:,}")}
+                    self._turns.append(self._turns.pop(0))
+        self.due = math.inf if self.has_failed else self._pace.due
 
     def end(self, view: View, source: ViewSource) -> None:
         self._ended.set()
         with self._lock:
+            vars(self).pop("_source", None)  # it leads to the model
             super().end(view, source)
 
-    def _write(self, view: View) -> None:
-        self.status = _status(view, self._speed, "training", self.opening)
-        if (size := (view.rows, len(view.events))) != self._table_size:
-            hint = f"To pause, interrupt the kernel (■). {how_to_resume(view)} then goes on exactly where it stopped."
-            self._table_size, self.table = size, page.validations(view, 5) + page.events(view) + page.note(hint)
-
-    def _draw_status(self, view: View, pace: Pace) -> None:
-        with pace.spending():
-            self._write(view)
-            self._send(view)
-
-    def _draw_curves(self, view: View, pace: Pace) -> None:
-        if view.training and topics([view]):
-            self._plot = self._plot or overview(view)  # importing matplotlib is paid for once, and is no reason to wait
-            with pace.spending():
-                self._plot = overview(view, reuse=self._plot)
-                self.curves["curves"] = page.image(*self._plot.picture(), "The curves so far")
-                self._send(view)
-
-    def _draw_panels(self, source: ViewSource, view: View, pace: Pace) -> None:
-        for title in sorted(view.panels, key=lambda title: self._drawn_at.get(("panel", title), 0)):
-            if view.training and view.settled and pace.can_pay:
-                with pace.spending():
-                    self.panels[title], self._drawn_at["panel", title] = source.panel(title), time.monotonic()
-                    self._send(view)
+    def _draw(self, view: View, title: str, keys: Sequence[str]) -> str:
+        return whole_run(view, self.digest, title, keys)
 
     def _open(self, view: View) -> None:
         self._send(view)
 
     def _send(self, view: View) -> None:
-        report = page.note(view.preflight.line()) if view.preflight else ""
-        html = page.card(self.status, report, *self.curves.values(), page.titled(self.panels), self.table)
-        self._publish({"text/html": html, "text/plain": f"{view.name}: {position(view)}"})
+        html = page.card(
+            self.status.html,
+            page.note(view.preflight.line()) if view.preflight else "",
+            page.charts(*self.curves.values()) + self.undrawn + page.titled(self.panels),
+            validations(view, 5, self.digest.best_step) + left_out(columns(view)),
+            *map(page.note, self.digest.events.lines()),
+            style=page.STYLE + status.STYLE,
+        )
+        self._publish({"text/html": html, "text/plain": self.status.text})
 
     def _publish(self, bundle: dict[str, Any]) -> None:
         display_id = self.display_id or uuid.uuid4().hex

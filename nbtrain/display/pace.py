@@ -14,7 +14,7 @@ from ..core.view import View
 from .summary import duration
 
 # %% auto #0
-__all__ = ['Pace', 'position', 'Speed']
+__all__ = ['Pace', 'Rhythm', 'position', 'Speed']
 
 # %% ../../nbs/display/pace.ipynb #e4d5458b
 class Pace:
@@ -40,6 +40,24 @@ class Pace:
         now = self.clock()
         self._paid = max(self._paid, start - self.SAVED) + (now - start) / self.share
         self.due = max(self._paid, now + self.gap)
+
+# %% ../../nbs/display/pace.ipynb #aa2d0346
+class Rhythm:
+    "Keeps a thread's repeated work to a `share` of the time, at one turn in `gap` seconds if that allows."
+
+    def __init__(self, share: float, gap: float, clock: Callable[[], float] = time.thread_time) -> None:
+        self.share, self.gap, self.clock = share, gap, clock
+        self.period, self.pause = gap, gap / 2  # from one turn's start to the next, and from its end
+        self._costs = deque([0.0], maxlen=8)
+
+    @contextmanager
+    def beat(self) -> Iterator[None]:
+        "One turn."
+        start, began = self.clock(), time.monotonic()
+        yield
+        self._costs.append(self.clock() - start)
+        self.period = max(self.gap, (sum(self._costs) - max(self._costs)) / (len(self._costs) - 1) / self.share)
+        self.pause = max(self.period / 2, self.period - (time.monotonic() - began))
 
 # %% ../../nbs/display/pace.ipynb #d6b10f63
 def position(view: View) -> str:

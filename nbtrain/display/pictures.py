@@ -6,45 +6,64 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..base.errors import counted, listed
 from ..core.view import View
 from . import page
 from .charts import chart_of, recent_step, topics
-from .summary import summarise
+from .digest import Digest
+from .readings import readings_of
+from .svg import live_chart, saved_chart
 
 if TYPE_CHECKING:
     from nbtrain.display.plots import Plot
 
 # %% auto #0
-__all__ = ['MOST_CHARTS', 'overview', 'close_up', 'panel_html', 'result_bundle']
+__all__ = ['MOST_CHARTS', 'overview', 'shown_topics', 'whole_run', 'close_up', 'tiles', 'panel_html']
 
 # %% ../../nbs/display/pictures.ipynb #8734d2c0
-MOST_CHARTS = 9  # unless they are asked for by name
-
-
-def overview(view: View, keys: Sequence[str] = (), last: int | None = None, reuse: Plot | None = None) -> Plot:
+def overview(view: View, keys: Sequence[str] = (), last: int | None = None) -> Plot:
     "A chart for each of `keys`, or for each value; of the `last` so many steps, or of the whole line."
     from nbtrain.display.plots import grid
 
-    first = 0 if last is None else max(0, view.last_step - last)
-    chosen = list(topics([view], keys).items())[: None if keys else MOST_CHARTS]
-    charts = [chart_of(view, title, own, first) for title, own in chosen]
-    for chart in charts:
-        chart.span = (max(first, view.origin), view.last_step)
-    return reuse.fill(charts) if reuse is not None and len(charts) <= len(reuse.axes) else grid(charts)
+    first, digest = 0 if last is None else max(0, view.last_step - last), Digest(view)
+    return grid([chart_of(view, title, own, first, digest) for title, own in topics([view], keys).items()])
+
+# %% ../../nbs/display/pictures.ipynb #44d368af
+MOST_CHARTS = 60
 
 
-def close_up(plot: Plot, view: View, title: str) -> Plot:
-    "Fill `plot` with the whole-run and the recent view of the chart called `title`."
-    keys, start = topics([view])[title], view.origin
-    first = max(start, recent_step(view, keys))
-    whole, recent = chart_of(view, title, keys), chart_of(view, title, keys, first)
-    whole.title, whole.span = f"{whole.title}, whole run", (start, view.last_step)
-    recent.title, recent.span = f"{recent.title}, recent", (first, view.last_step)
-    recent.stars = [star for star in recent.stars if star[0] >= first]
-    return plot.fill([whole, recent])
+def shown_topics(view: View) -> tuple[dict[str, list[str]], str]:
+    "The charts that a page has room for, and a note on any others."
+    charts = topics([view])
+    rest = list(charts)[MOST_CHARTS:]
+    words = f"Not drawn: {counted(len(rest), 'chart')} ({listed(rest, 3)}). The run's plot() draws any by its name."
+    return dict(list(charts.items())[:MOST_CHARTS]), page.note(words) if rest else ""
+
+
+def _live(view: View, digest: Digest, title: str, keys: Sequence[str], first: int, remark: str, is_small: bool) -> str:
+    chart = chart_of(view, title, keys, first, digest)
+    return live_chart(chart, readings_of(view, keys, chart, 20 if is_small else 40), remark, is_small)
+
+
+def whole_run(view: View, digest: Digest, title: str, keys: Sequence[str]) -> str:
+    return _live(view, digest, title, keys, 0, "", is_small=True)
+
+
+def close_up(view: View, digest: Digest, title: str, keys: Sequence[str]) -> str:
+    whole = _live(view, digest, title, keys, 0, "whole run", is_small=False)
+    return page.charts(whole, _live(view, digest, title, keys, recent_step(view, keys), "recent", is_small=True))
+
+
+def tiles(view: View, digest: Digest, charts: Mapping[str, Sequence[str]]) -> str:
+    "`charts` as pictures that stay in the notebook. They wrap in a narrow page."
+    width, drawn = 420 if len(charts) in (1, 2, 4) else 284, []
+    for title, keys in charts.items():
+        chart = chart_of(view, title, keys, 0, digest)
+        drawn.append(saved_chart(chart, readings_of(view, keys, chart, width // 14), width))
+    return page.charts(*drawn)
 
 # %% ../../nbs/display/pictures.ipynb #c30d242d
 def panel_html(shown: Any, title: str) -> str:
@@ -57,13 +76,3 @@ def panel_html(shown: Any, title: str) -> str:
         return page.image(png, width, title)
     shown.savefig(file := io.BytesIO(), format="png", dpi=100)
     return page.image(file.getvalue(), round(100 * shown.get_figwidth()), title)
-
-# %% ../../nbs/display/pictures.ipynb #b82abb98
-def result_bundle(view: View, closing: str, opening: str = "", panels: str = "") -> dict[str, Any]:
-    "The static output of a fit, by MIME type."
-    bundle: dict[str, Any] = {"text/plain": "\n".join(filter(None, [opening, summarise(view), closing]))}
-    curves = ""
-    if topics([view]):
-        png, width = overview(view).picture()
-        curves, bundle["image/png"] = page.image(png, width, f"The curves of {view.name}"), page.encoded(png)
-    return {**bundle, "text/html": page.result(view, curves + panels, closing, opening)}

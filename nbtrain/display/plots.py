@@ -24,23 +24,15 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocat
 from PIL import Image
 
 from ..base.errors import ConfigError
-from .charts import BUCKETS, Chart
+from .axes import INK, LARGEST, ink_of, mark_of, number_label, short, value_axis
+from .charts import Chart
 
 # %% auto #0
-__all__ = ['INK', 'DPI', 'PALETTE', 'number_label', 'draw', 'Plot', 'grid']
+__all__ = ['DPI', 'draw', 'Plot', 'grid']
 
 # %% ../../nbs/display/plots.ipynb #6f3e130d
-INK, DPI = "#7d8590", 144
-PALETTE = ("#3b82f6", "#f97316", "#10a37f", "#a855f7", "#e11d74", "#0ea5c6", "#b8930b", "#7d8590")
-_MARKS = {
-    "rate change": ("#10a37f", "v"),
-    "skip": ("#ef4444", "X"),
-    "nonfinite": ("#ef4444", "D"),
-    "overflow": ("#b8930b", "|"),
-    "rewind": ("#a855f7", "<"),
-    "suggestion": ("#f97316", "v"),
-    "restore": ("#0ea5c6", "<"),
-}
+DPI = 144
+_MARKERS = {"▼": "v", "✕": "X", "◆": "D", "|": "|", "◄": "<", "●": "o"}
 _STYLE: Any = {
     "text.usetex": False,
     "text.parse_math": True,  # matplotlib writes its own logarithmic ticks as formulas
@@ -65,40 +57,21 @@ _LINES: dict[str, dict[str, Any]] = {
     "band": {"linewidth": 0.8, "alpha": 0.25},
 }
 
-
-def _short(text: str, most: int = 36) -> str:
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
-
 # %% ../../nbs/display/plots.ipynb #4ccab0d9
 def _scale(axes: Axes, chart: Chart) -> bool:
-    values = np.concatenate([[], *(curve.y for curve in chart.curves)])
-    values = np.clip(values[np.isfinite(values)], -1e100, min(1e100, chart.ceiling))
-    low, high = (values.min(), values.max()) if len(values) else (0.0, 1.0)
-    is_log = bool("loss" in chart.title and not chart.is_log and 1e-100 < low < high / 30)
-    if is_log != (axes.get_yscale() == "log"):
-        axes.set_ylim(1, 2)
-        axes.set_yscale("log" if is_log else "linear")
+    low, high, is_log = value_axis(chart)
     if is_log:
-        room = (high / low) ** 0.06
-        axes.set_ylim(low / room, high * room)
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high / low < 300 else (1,), numticks=6))
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high / low < 500 else (1,), numticks=6))
     else:
-        room = 0.06 * (high - low if high - low > 1e-6 * abs(high) else abs(high) * 5 or 1)
-        axes.set_ylim(low - room, high + room)
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.set_ylim(low, high)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: number_label(y, y if is_log else max(-low, high))))
     axes.yaxis.set_minor_locator(NullLocator())
     return is_log
 
 
-def number_label(value: float, largest: float) -> str:
-    "A tick's label, in the notation that suits the `largest`: `0.25`, `3e-4`."
-    text = f"{value:.6g}" if value == 0 or 1e-3 <= largest < 1e5 else np.format_float_scientific(value, 3, trim="-")
-    return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e").replace(".e", "e")
-
-
-def _steps(axes: Axes, chart: Chart, inches: float) -> float:
+def _steps(axes: Axes, chart: Chart, inches: float) -> None:
     steps = np.concatenate([[], *(curve.x for curve in chart.curves), *chart.marks.values()])
     first, last = chart.span or ((steps.min(), steps.max()) if len(steps) else (0, 1))
     width = max(last - first, 1)
@@ -107,44 +80,39 @@ def _steps(axes: Axes, chart: Chart, inches: float) -> float:
         axes.set_xlim(first / 1.2, last * 1.2)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: number_label(x, x)))
         axes.xaxis.set_minor_locator(NullLocator())
-        return width
+        return
     axes.set_xlim(first - 0.02 * width, first + 1.02 * width)
     axes.xaxis.set_major_locator(MaxNLocator(max(2, int(inches * 1.8)), steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if width >= 10_000 else ScalarFormatter())
-    return width
 
 
 def draw(axes: Axes, chart: Chart, inches: float) -> dict[str, Any]:
-    "Replace what `axes`, so many `inches` wide, show by `chart`. Gives the entries for a legend."
-    for old in [*axes.lines, *axes.patches]:
-        old.remove()
-    is_log, width, entries = _scale(axes, chart), _steps(axes, chart, inches), {}
+    "Draw `chart` on `axes`, which are so many `inches` wide. Gives the entries for a legend."
+    is_log, entries = _scale(axes, chart), {}
+    _steps(axes, chart, inches)
     for curve in chart.curves:
-        style = {"color": PALETTE[curve.color % len(PALETTE)], "alpha": 1.0, **_LINES[curve.style]}
+        style = {"color": ink_of(curve.color), "alpha": 1.0, **_LINES[curve.style]}
         style["alpha"] *= 0.45 if curve.is_past else 1
-        y = np.clip(curve.y, -1e100, 1e100)
+        y = np.clip(curve.y, -LARGEST, LARGEST)
         if curve.style != "band":
             entries[curve.label] = axes.plot(curve.x, y, **style)[0]
         elif len(y):  # `axes.fill` would take longer over the limits than the whole picture takes
             axes.add_artist(Polygon(np.column_stack([curve.x, y]), joinstyle="round", **style))
     for step, value, color in chart.stars:
-        star: Any = {"color": PALETTE[color % len(PALETTE)], "markersize": 10, "markeredgewidth": 0}
+        star: Any = {"color": ink_of(color), "markersize": 10, "markeredgewidth": 0}
         entries["best"] = axes.plot([step], [value], "*", clip_on=False, **star)[0]
     for kind, steps in chart.marks.items():
-        x = np.array(steps)[
-            np.unique(np.array(steps) * BUCKETS // width, return_index=True)[1]
-        ]  # one to a pixel or two
-        ink, marker = _MARKS.get(kind, (INK, "o"))
+        x, (ink, sign) = np.array(steps), mark_of(kind)
         edge: Any = {"transform": axes.get_xaxis_transform(), "color": ink}
         if len(x) <= 20:
             axes.plot(x.repeat(3), [0, 1, math.nan] * len(x), linewidth=0.8, linestyle=":", **edge)
-        entries[kind] = axes.plot(x, np.full(len(x), 0.975), marker, markersize=4.5, snap=False, **edge)[0]
-    title = _short(chart.title) + " (log scale)" * is_log  # a name is never a formula, whatever signs it holds
+        entries[kind] = axes.plot(x, np.full(len(x), 0.975), _MARKERS[sign], markersize=4.5, snap=False, **edge)[0]
+    title = short(chart.title) + " (log scale)" * is_log  # a name is never a formula, whatever signs it holds
     axes.set_title(title, loc="left", fontsize=9, fontweight="bold", color=INK, parse_math=False)
     axes.set_xlabel(chart.axis, loc="right")
     return {label: line for label, line in entries.items() if label}
 
-# %% ../../nbs/display/plots.ipynb #4d170044
+# %% ../../nbs/display/plots.ipynb #ad0b33b2
 class Plot(Figure):
     "Rows of charts under one legend. `widths` are those of the columns, in inches."
 
@@ -171,7 +139,7 @@ class Plot(Figure):
             yield
 
     def fill(self, charts: Sequence[Chart]) -> Plot:
-        "Show `charts`, in place of any earlier ones."
+        "Show `charts`."
         entries: dict[str, Any] = {}
         with self._styled():
             for number, axes in enumerate(self.axes):
@@ -187,12 +155,12 @@ class Plot(Figure):
         "Make `entries`, lines by their labels, the legend."
         self.legends.clear()
         columns = max(
-            1, int(13 * sum(self.widths) / (6 + sum(len(_short(each)) for each in entries) / (len(entries) or 1)))
+            1, int(13 * sum(self.widths) / (6 + sum(len(short(each)) for each in entries) / (len(entries) or 1)))
         )
         spacing: Any = {"borderaxespad": 0.2, "handlelength": 1.4, "handletextpad": 0.5, "columnspacing": 1.4}
         legend = self.legend([*entries.values()], ["?"] * len(entries), ncols=columns, loc=1, frameon=False, **spacing)
         for text, label in zip(legend.get_texts(), entries):
-            text.set_text(_short(label))  # only now: matplotlib drops a label that starts with an underscore
+            text.set_text(short(label))  # only now: matplotlib drops a label that starts with an underscore
             text.set_parse_math(False)
 
     def draw(self, renderer: Any) -> None:

@@ -13,7 +13,7 @@ from ..core.history import History, ranked
 from ..core.view import View
 
 # %% auto #0
-__all__ = ['duration', 'is_measure', 'point_line', 'work_done', 'ending', 'event_lines', 'aligned', 'summarise']
+__all__ = ['duration', 'is_measure', 'point_line', 'work_done', 'ending', 'EventCount', 'event_lines', 'aligned', 'summarise']
 
 # %% ../../nbs/display/summary.ipynb #8823bcbf
 def duration(seconds: float) -> str:
@@ -54,16 +54,30 @@ def ending(view: View) -> str:
     return f"{view.name} {why if why.startswith(view.status) else f'{view.status}: {why}'} ({work_done(view.history)})"
 
 
+class EventCount:
+    "How many events there were of each kind, and the latest."
+
+    def __init__(self) -> None:
+        self.total = 0
+        self.kinds: dict[str, tuple[int, Mapping[str, Any]]] = {}
+
+    def add(self, events: Sequence[Mapping[str, Any]]) -> EventCount:
+        for event in events:
+            self.kinds[event["kind"]] = self.kinds.get(event["kind"], (0,))[0] + 1, event
+        self.total += len(events)
+        return self
+
+    def lines(self) -> list[str]:
+        "A line for each kind."
+        return [
+            f"{kind}{f' x {count}, last' if count > 1 else ''} at step {event['step']}: "
+            + event["message"].partition("\n")[0]
+            for kind, (count, event) in self.kinds.items()
+        ]
+
+
 def event_lines(events: Sequence[Mapping[str, Any]]) -> list[str]:
-    "A line for each kind of event, with the latest of its kind."
-    kinds: dict[str, list[Mapping[str, Any]]] = {}
-    for event in events:
-        kinds.setdefault(event["kind"], []).append(event)
-    return [
-        f"{kind}{f' x {len(all_of)}, last' if all_of[1:] else ''} at step {all_of[-1]['step']}: "
-        + all_of[-1]["message"].partition("\n")[0]
-        for kind, all_of in kinds.items()
-    ]
+    return EventCount().add(events).lines()
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

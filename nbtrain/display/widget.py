@@ -5,102 +5,150 @@
 # %% ../../nbs/display/widget.ipynb #55d25254
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base import rng
 from ..core.view import View, ViewSource
-from . import page
-from .charts import topics
+from . import page, status
+from .kernel import publish
 from .live import Live
-from .pace import Pace
-from .pictures import close_up
+from .pictures import close_up, shown_topics, tiles
+from .result import preflight
+from .table import GrowingTable, best_line, validations
 
 # %% auto #0
 __all__ = ['Widget']
 
 # %% ../../nbs/display/widget.ipynb #951ea739
-_TABS = """<style>
-.nbt-live{max-width:870px}
+_STYLE = """<style>
+.nbt-live{max-width:870px;color:var(--jp-content-font-color1,inherit)}
 .nbt-live .nbt{margin:0}
 .nbt-live .widget-html,.nbt-live .widget-html>.widget-html-content{margin:0;line-height:1.5;min-width:0}
 .nbt-live .jupyter-widgets.widget-tab{margin:4px 0 0}
 .nbt-live .jupyter-widgets.widget-tab>.widget-tab-contents{padding:0;border:0;background:none}
-.nbt-live .jupyter-widgets.widget-tab>.lm-TabBar{min-height:28px;border-bottom:1px solid #8885}
-.nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab{flex:0 1 auto;min-height:27px;margin:0;padding:0 14px;
+.nbt-live .widget-tab>.widget-tab-bar.widget-tab-bar{min-height:28px;border-bottom:1px solid #8885}
+.nbt-live .widget-tab>.widget-tab-bar.widget-tab-bar>ul{flex-wrap:wrap}
+.nbt-live .widget-tab>.widget-tab-bar.widget-tab-bar>ul>li[class]{flex:0 1 auto;min-height:27px;margin:0;padding:0 14px;
   border:0;background:none;transform:none;line-height:27px;cursor:pointer;font-family:var(--jp-ui-font-family,inherit)}
-.nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab.lm-mod-current{min-height:27px;
-  background:none;transform:none;box-shadow:inset 0 -2px #3b82f6}
-.nbt-live .jupyter-widgets.widget-tab>.lm-TabBar .lm-TabBar-tab.lm-mod-current:before{display:none}
+.nbt-live .widget-tab>.widget-tab-bar.widget-tab-bar>ul>li[class*=mod-current]{box-shadow:inset 0 -2px #3b82f6}
+.nbt-live .widget-tab>.widget-tab-bar.widget-tab-bar>ul>li[class]:before{display:none}
+.nbt-live .nbt-scroller{flex-direction:column-reverse;max-height:192px;margin:4px 0;overflow:auto}
+.nbt-live .nbt-scroller>div{flex:none;width:max-content;margin:0;overflow:visible}
+.nbt-live .nbt-scroller .nbt-header{position:sticky;top:0;z-index:1;border-bottom:1px solid #8886;
+  background:var(--jp-layout-color0,var(--colab-primary-surface-color,Canvas))}
+.nbt-scroller table{table-layout:fixed;border-spacing:0;font-size:12px;font-variant-numeric:tabular-nums;color:inherit}
+.nbt-scroller :is(td,th){padding:2px 8px 2px 0;text-align:right;white-space:nowrap}
+.nbt-scroller tr.best{background:#f9731626;font-weight:600}
 </style>"""
-_WAITING = '<p class="dim" style="height:276px;line-height:276px;text-align:center">Nothing to show yet</p>'
+_WAITING = '<p class="dim" style="height:252px;line-height:252px;text-align:center">No values yet</p>'
+
+# %% ../../nbs/display/widget.ipynb #51f8e098
+_VIEW = "application/vnd.jupyter.widget-view+json"
+_HIDE_LOST_WIDGET = (
+    "<style>.jp-OutputArea-child:has(.nbt-known)"
+    f'+.jp-OutputArea-child:has([data-mime-type="{_VIEW}"]):not(:has(.nbt-live)){{display:none}}</style>'
+)
 
 
+def _hide(name: str) -> str:
+    return f"<style>.{name}{{display:none}}.jp-OutputArea-child:has(.{name}){{display:none}}</style>"
+
+# %% ../../nbs/display/widget.ipynb #5f4d4cfc
+class _Widgets:
+    "Makes widgets, and closes them all."
+
+    def __init__(self) -> None:
+        import ipywidgets
+
+        self._module, self._layout, self.open = ipywidgets, ipywidgets.Layout(), set[Any]()
+
+    def make(self, kind: str, *arguments: Any) -> Any:
+        self.open.add(widget := getattr(self._module, kind)(*arguments, layout=self._layout))
+        return widget
+
+    def fill(self, box: Any, held: dict[Any, Any], wanted: Mapping[Any, str], *before: Any) -> None:
+        "Have `box` hold a widget for each piece of HTML in `wanted`. New ones go last, so none moves under the reader."
+        gone = [held.pop(key) for key in list(held) if key not in wanted]
+        for key, html in wanted.items():
+            if key not in held:
+                held[key] = self.make("HTML", html)
+            elif held[key].value is not html:
+                held[key].value = html
+        box.children = (*before, *held.values())
+        self.close(gone)
+
+    def close(self, widgets: Sequence[Any]) -> None:
+        for widget in widgets:
+            self.open.remove(widget)
+            if hasattr(widget, "value"):
+                widget.value = ""  # a runner that saves the state of widgets would keep it
+                widget.style.close()
+            widget.close()
+        if not self.open:
+            self._layout.close()
+
+# %% ../../nbs/display/widget.ipynb #312564f2
 class Widget(Live):
     "`Live`, as widgets: only what has changed is sent, and the open tab stays open."
 
-    GAP, MOST_TABS = 0.25, 12
+    KNOWN_GAP = 2.0  # seconds between two updates of the plain output
+    _widgets: _Widgets | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._made: list[Any] = []
-        self._pages: dict[tuple[str, str], Any] = {}
-        self._sizes: dict[str, Any] = {}  # of what each chart was last drawn from
-
-    def _make(self, kind: str, *arguments: Any) -> Any:
-        import ipywidgets
-
-        self._made.append(getattr(ipywidgets, kind)(*arguments))
-        return self._made[-1]
+    def _draw(self, view: View, title: str, keys: Sequence[str]) -> str:
+        return page.card(close_up(view, self.digest, title, keys), style="")
 
     def _open(self, view: View) -> None:
-        self._head, self._tabs, self._foot = self._make("HTML"), self._make("Tab"), self._make("HTML")
-        fixed = self._make("HTML", page.card(page.preflight(view.preflight), style=page.STYLE + _TABS))
-        box = self._make("VBox", [self._head, fixed, self._tabs, self._foot]).add_class("nbt-live")
-        self.curves = dict.fromkeys(view.charts, _WAITING)
+        self._widgets = widgets = _Widgets()
+        self._pages: dict[tuple[str, str], Any] = {}
+        self._blocks: dict[int, Any] = {}
+        self._table, self._known_at, self._class = GrowingTable(), -math.inf, f"nbt-known-{view.id}"
+        self._head, self._header, self._foot = (widgets.make("HTML") for _ in range(3))
+        self._tabs, self._rows = widgets.make("Tab"), widgets.make("VBox")
+        self._header.add_class("nbt-header")
+        style = page.STYLE + status.STYLE + _STYLE + _hide(self._class)
+        fixed = widgets.make("HTML", page.card(preflight(view.preflight), style=style))
+        scroller = widgets.make("VBox", [self._rows]).add_class("nbt-scroller")
+        box = widgets.make("VBox", [self._head, fixed, self._tabs, scroller, self._foot]).add_class("nbt-live")
         self._send(view)
-        words = f'{view.name} is running. If no live view shows here, use Trainer(..., progress="html").'
-        self._publish({**box._repr_mimebundle_(), "text/plain": words})
+        self._known_at = -math.inf
+        reference = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
+        publish({_VIEW: reference, "text/plain": ""}, f"{self.display_id}-widget")
 
     def _send(self, view: View) -> None:
-        self._head.value, self._foot.value = page.card(self.status, style=""), page.card(self.table, style="")
-        shown = {("curves", title): html for title, html in self.curves.items()}
-        shown |= {("panel", title): html for title, html in self.panels.items()}
-        for key, html in shown.items():
-            if html and key not in self._pages:
-                self._pages[key] = self._make("HTML")
-            if html:
-                self._pages[key].value = page.card(html, style="")
-        self._pages = {key: tab for key, tab in self._pages.items() if key in shown}
-        with self._tabs.hold_sync():  # new tabs go last, or the open one would change under the reader
-            self._tabs.children = tuple(self._pages.values())
-            self._tabs.titles = tuple(title for _, title in self._pages)
+        assert self._widgets is not None
+        self._head.value = page.card(self.status.html, style="")
+        coming = () if view.rows else view.charts  # afterwards a metric may have come under other names
+        pages = {("chart", title): page.card(_WAITING, style="") for title in coming}
+        pages |= {("chart", title): html for title, html in self.curves.items()}
+        pages |= {("panel", title): page.card(html, style="") for title, html in self.panels.items() if html}
+        before = self._tabs.children
+        self._widgets.fill(self._tabs, self._pages, pages)
+        if self._tabs.children != before:
+            with self._tabs.hold_sync():
+                for index, (_, title) in enumerate(self._pages):
+                    self._tabs.set_title(index, title)
+        self._widgets.fill(self._rows, self._blocks, self._table.read(view, self.digest.best_step), self._header)
+        self._header.value = self._table.head
+        notes = [*best_line(view, self.digest.best), *self.digest.events.lines()]
+        self._foot.value = page.card(self._table.note, self.undrawn, *map(page.note, notes), style="")
+        if time.monotonic() >= self._known_at + self.KNOWN_GAP:
+            self._send_known(view)
 
-    def _draw_curves(self, view: View, pace: Pace) -> None:
-        from nbtrain.display.plots import Plot
-
-        self._plot = self._plot or Plot([5.4, 3.3], height=2.5)
-        charts, now = dict(list(topics([view]).items())[: self.MOST_TABS]), time.monotonic()
-        sizes = {title: [len(view.events), *(len(view.history[k]) for k in keys)] for title, keys in charts.items()}
-        waited = {title: now - self._drawn_at.setdefault(("curves", title), now - 1) for title in charts}
-        weights = {title: 1 if number else len(charts) for number, title in enumerate(charts)}
-        titles = charts if "step" in view.history else [*self.curves, *charts]  # a metric may come under other names
-        self.curves = {title: self.curves.get(title, _WAITING) for title in titles}
-        for title in sorted(charts, key=lambda title: -waited[title] * weights[title]):
-            if sizes[title] != self._sizes.get(title) and view.training and pace.can_pay:
-                with pace.spending():
-                    picture = close_up(self._plot, view, title).picture()
-                    self.curves[title], self._sizes[title] = page.image(*picture, title), sizes[title]
-                    self._drawn_at["curves", title] = time.monotonic()
-                    self._send(view)
+    def _send_known(self, view: View) -> None:
+        first = dict(list(shown_topics(view)[0].items())[:1])
+        parts = self.status.last_known, tiles(view, self.digest, first), validations(view, 5, self.digest.best_step)
+        html = f'<div class="nbt-known {self._class}">{page.card(*parts, style=page.STYLE + _HIDE_LOST_WIDGET)}</div>'
+        self._publish({"text/html": html, "text/plain": self.status.text})
+        self._known_at = time.monotonic()
 
     def end(self, view: View, source: ViewSource) -> None:
         try:
             super().end(view, source)
         finally:
             with self._catching(), rng.preserved():
-                for tab in self._pages.values():
-                    tab.value = ""  # a runner that saves the state of widgets would keep these pictures
-                for widget in reversed(self._made):
-                    for part in filter(None, (widget, widget.layout, getattr(widget, "style", None))):
-                        part.close()
+                if (widgets := vars(self).pop("_widgets", None)) is not None:
+                    publish({"text/plain": ""}, f"{self.display_id}-widget", again=True)
+                    widgets.close(list(widgets.open))

@@ -27,8 +27,9 @@ from ..core.plan import Budget
 from ..data import make_feed
 from ..data.feed import Feed
 from ..display import page
-from ..display.charts import Chart, Curve, smooth
+from ..display.charts import Chart, Curve
 from ..display.kernel import has_kernel
+from ..display.thinning import smooth
 from ..engine.learner import Learner
 from ..engine.loop import Loop
 from .assembly import Job, assemble

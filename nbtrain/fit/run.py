@@ -20,9 +20,11 @@ from ..checkpoint.saving import Store
 from ..core.history import History, ranked
 from ..core.retention import Best
 from ..core.view import view_of_run
+from ..display import page
 from ..display.advice import weights
 from ..display.kernel import publish, was_shown
-from ..display.pictures import overview, result_bundle
+from ..display.pictures import overview
+from ..display.result import result_bundle
 from ..display.summary import ending, summarise
 from ..preflight.report import PreflightReport
 
@@ -91,7 +93,8 @@ class Run:
 
     def _ipython_display_(self) -> None:
         if not was_shown(self.id):  # as a cell's last expression, `fit()` has just shown it
-            publish(self._bundle())
+            picture = {"image/png": page.encoded(self.plot().picture()[0])} if self.history else {}  # for PDF
+            publish(self._bundle() | picture)
 
     def __repr__(self) -> str:
         return f"<Run {ending(view_of_run(self))}>"
