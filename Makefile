@@ -10,7 +10,7 @@ demo: .venv/.demo
 # One thread a process: the tests are many and small. They are dealt one by one, so that no worker hoards the long ones.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --maxschedchunk 1
 
-test: .venv/.dev
+test: .venv/.dev .venv/floors
 	$(PYTEST) $(ARGS)
 
 # What every fit relies on, in whole files and folders, so that a test that is added to one is in.
@@ -20,7 +20,7 @@ CORE_NOTEBOOKS := base core data engine checkpoint fit
 quick: .venv/.dev
 	$(PYTEST) $(CORE_TESTS:%=tests/test_%.py) $(CORE_NOTEBOOKS:%=nbs/%) $(ARGS)
 
-browser: .venv/.dev .venv/.browser
+browser: .venv/.dev .venv/.browser .venv/floors
 	$(BIN)/pytest tests/test_browser.py
 
 docs: .venv/.dev
@@ -54,6 +54,11 @@ setup: .venv/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# The oldest versions that nbtrain allows, which are Colab's. Tests put this folder first on a kernel's path.
+.venv/floors: Makefile | $(BIN)/python
+	@rm -rf $@
+	@$(BIN)/python -m pip install --quiet --no-deps --target $@ ipywidgets==7.7.1 fastcore==2.2.35 ipython_genutils jupyterlab_widgets==1.1.11
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing nbtrain[$*] into .venv"

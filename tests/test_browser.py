@@ -18,6 +18,8 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from nbtrain import load_run
+
 CHROMIUM = os.environ.get("NBTRAIN_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 MISSING = [name for name in ("playwright", "jupyterlab") if find_spec(name) is None] + ["Chromium"] * (not CHROMIUM)
 pytestmark = pytest.mark.skipif(
@@ -30,10 +32,7 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 SETUP = """\
 import os, time, torch.nn.functional as F
 from nbtrain import Batches, Callback, Trainer, accuracy
-from nbtrain.display.pace import Pace
 from nbtrain.testing import toy_data, toy_model
-
-Pace.SAVED = 600  # drawing time in hand, or the second tab's turn is a minute away
 
 class Notes(Callback):
     panel_title = "<i>notes</i>"
@@ -42,17 +41,24 @@ class Notes(Callback):
     def after_step(self, state):
         time.sleep(0.03)  # leaves the processor to the browser
     def on_epoch_end(self, state):
+        while os.path.exists(f"hold-{state.epoch}"):
+            time.sleep(0.05)
         return os.path.exists("enough")
 
 train, valid = Batches(*toy_data(), batch_size=8, shuffle=True), Batches(*toy_data(seed=1), batch_size=None)
-trainer = Trainer(toy_model(), F.cross_entropy, metrics={"acc": accuracy}, seed=0, callbacks=[Notes()])"""
+metrics = {"acc": accuracy, "margin": lambda outputs, targets: outputs.std()}
+trainer = Trainer(toy_model(), F.cross_entropy, metrics=metrics, seed=0, callbacks=[Notes()], dir="runs")"""
+FLOORS = Path(sys.prefix, "floors")  # `make` puts the oldest ipywidgets and fastcore there
 
 
 @contextmanager
-def jupyterlab(folder):
+def jupyterlab(folder, is_old):
     "The address of a JupyterLab that serves `folder`, keeps all its files there, and looks nothing up."
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = {**os.environ, **{name: str(folder / ".home" / name) for name in names}}
+    if is_old:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(FLOORS), os.environ.get("PYTHONPATH")]))
+        environment["JUPYTER_PATH"] = str(FLOORS / "share" / "jupyter")
     token = secrets.token_hex()
     options = {
         "ServerApp.ip": "127.0.0.1",
@@ -121,14 +127,14 @@ class Lab:
 
 
 @contextmanager
-def notebook(folder, *cells):
+def notebook(folder, *cells, is_old=False):
     from playwright.sync_api import expect, sync_playwright
 
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     document = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells], metadata=kernel)
     nbformat.write(document, folder / "fit.ipynb")
     expect.set_options(timeout=PATIENCE)
-    with jupyterlab(folder) as address, sync_playwright() as playwright:
+    with jupyterlab(folder, is_old) as address, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
         sharpness = 1.5 if os.environ.get("NBTRAIN_SCREENSHOTS") else 1
         page = browser.new_page(viewport={"width": 1320, "height": 2000}, device_scale_factor=sharpness)
@@ -140,39 +146,104 @@ def notebook(folder, *cells):
         browser.close()
 
 
-def changes(expect, picture):
-    "See a picture, and then another in its place."
-    expect(picture).to_be_visible()
-    expect(picture).not_to_have_attribute("src", picture.get_attribute("src"))
+def changes(expect, place):
+    "See a curve, and then another in its place."
+    curve = place.locator("svg:visible path[opacity='1']").first
+    expect(curve).to_be_attached()
+    expect(curve).not_to_have_attribute("d", curve.get_attribute("d"))
+
+
+def labels_fit(place):
+    "Whether the charts' labels have their full size, lie within `place`, and stay clear of one another."
+    return place.evaluate("""place => {
+        const outer = place.getBoundingClientRect()
+        const boxes = [...place.querySelectorAll('svg text')].filter(each => /\\d/.test(each.textContent))
+            .map(each => each.getBoundingClientRect()).filter(box => box.width)
+        const meet = (a, b) => a !== b && a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom
+        return boxes.length > 5 && boxes.every(a => a.height >= 11 && a.left >= outer.left && a.right <= outer.right
+            && !boxes.some(b => meet(a, b)))
+    }""")
 
 
 @pytest.mark.timeout(900)
-def test_a_fit_is_watched_paused_resumed_and_saved(tmp_path):
-    cells = [SETUP, "trainer.fit(train, valid, epochs=100_000)", "trainer.resume()"]
-    cells += ["trainer = Trainer(toy_model(), F.cross_entropy, callbacks=[Notes()], progress='html')"]
-    cells[-1] += "\ntrainer.fit(train, valid, epochs=100_000)"
-    with notebook(tmp_path, *cells) as (lab, expect):
-        lab.run(0)
+@pytest.mark.parametrize("is_old", [False, True], ids=["current", "floors"])
+def test_a_fit_is_followed_and_the_page_is_reloaded(is_old, tmp_path):
+    if is_old and not FLOORS.exists() and not os.environ.get("NBTRAIN_NEEDS_BROWSER"):
+        pytest.skip("the oldest ipywidgets and fastcore are not installed: run `make browser`")
+    versions = "import fastcore, ipywidgets, nbtrain.cli, nbtrain.script\nipywidgets.__version__, fastcore.__version__"
+    for epoch in (1, 25):
+        (tmp_path / f"hold-{epoch}").touch()
+    cells = [f"{SETUP}\n{versions}", "trainer.fit(train, valid, epochs=100_000)", "pass"]
+    with notebook(tmp_path, *cells, is_old=is_old) as (lab, expect):
+        expect(lab.run(0)).to_contain_text("('7.7.1', '2.2.35')" if is_old else "('8.")
         fit = lab.run(1)
-        changes(expect, fit.locator('img[alt="loss"]'))
-        expect(fit).to_contain_text("interrupt the kernel")
-        expect(fit).to_contain_text("samples/s")
-        expect(fit).to_contain_text("Preflight")
-        expect(fit.locator("tr.best")).to_have_count(1)
+
+        # The fit is held after its first validation, with the kernel busy. Every tab has that validation.
+        for name, key in {"loss": "valid/loss", "acc": "valid/acc", "margin": "valid/margin", "lr": "step/lr"}.items():
+            fit.get_by_role("tab", name=name, exact=True).click()
+            expect(fit.locator(".plot:visible").first.locator("i").last).to_contain_text("step 12")
+            fit.locator(".plot:visible").first.locator("i").last.hover()
+            expect(fit.locator(".plot b:visible")).to_contain_text(
+                f"{load_run(tmp_path / 'runs').history[key][-1]:.4g}"
+            )
+        expect(fit.locator(".tag:visible")).to_have_text(["training"])
+        for words in ("interrupt the kernel", "Preflight", "★ best by valid/loss"):
+            expect(fit.locator(".nbt-live")).to_contain_text(words)
         expect(fit.locator("button")).to_have_count(0)
 
-        # The kernel is busy, and the tabs switch all the same.
-        fit.get_by_role("tab", name="acc").click()
-        changes(expect, fit.locator('img[alt="acc"]'))
-        expect(fit.locator('img[alt="acc"]')).to_be_visible()
-        expect(fit.locator('img[alt="loss"]')).to_be_hidden()
-        lab.shoot("live", 1)
+        (tmp_path / "hold-1").unlink()
+        for name in ("lr", "margin", "acc", "loss"):
+            fit.get_by_role("tab", name=name, exact=True).click()
+            changes(expect, fit)
         fit.get_by_role("tab", name="<i>notes</i>").click()
         expect(fit.locator("pre", has_text="<b>seen</b> $x$")).to_be_visible()
-        expect(fit.locator(".tag")).to_have_text(re.compile("training|validating"))
 
+        fit.get_by_role("tab", name="loss").click()
+        rows = fit.locator(".nbt-scroller tr:has(td)")
+        expect(rows).to_have_count(25)
+        expect(rows.last).to_be_in_viewport()
+        expect(rows.first).not_to_be_in_viewport()
+        lab.shoot("live", 1)
+        rows.first.scroll_into_view_if_needed()
+        (tmp_path / "hold-25").unlink()
+        expect(rows.nth(27)).to_be_attached()
+        expect(rows.first).to_be_in_viewport()  # new rows do not take the reader away
+
+        lab.do("application:toggle-left-area")
+        lab.page.set_viewport_size({"width": 480, "height": 2000})
+        expect(fit.locator(".plot:visible").last).to_be_in_viewport(ratio=1)
+        assert labels_fit(fit)
+        lab.page.set_viewport_size({"width": 1320, "height": 2000})
+
+        lab.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+        (saved, _) = nbformat.read(tmp_path / "fit.ipynb", as_version=4).cells[1].outputs
+        assert re.match(r"fit-1 was last seen at \d{4}-.*: epoch \d+ of 100,000 · step", saved.data["text/plain"])
+        lab.page.reload()
+        expect(fit.locator(".tag:visible")).to_contain_text(["last seen"])
+        expect(fit.locator("img")).to_be_visible()
+        expect(fit.get_by_text(re.compile("Loading widget|model not found"))).to_be_hidden()
+
+        (tmp_path / "enough").touch()
+        advice = re.search(r"afterwards (\S+) shows its result", fit.inner_text())[1]
+        lab.until("panel.sessionContext.session?.kernel?.status === 'idle'")
+        lab.page.evaluate(
+            "code => window.jupyterapp.shell.currentWidget.model.cells.get(2).sharedModel.setSource(code)", advice
+        )
+        expect(lab.run(2)).to_contain_text("stopped by Notes")
+
+
+@pytest.mark.timeout(900)
+def test_fits_are_paused_resumed_saved_and_lost(tmp_path):
+    cells = [SETUP, "trainer.fit(train, valid, epochs=100_000)", "trainer.resume()"]
+    cells += [
+        "Trainer(toy_model(), F.cross_entropy, callbacks=[Notes()], progress='html').fit(train, valid, epochs=9999)"
+    ]
+    cells += ["trainer.fit(epochs=100_000)"]
+    with notebook(tmp_path, *cells) as (lab, expect):
+        lab.run(0)
+        changes(expect, fit := lab.run(1))
         lab.page.locator('.jp-NotebookPanel-toolbar [data-command="notebook:interrupt-kernel"]').first.click()
-        expect(fit.locator(".tag")).to_have_text("interrupted")
+        expect(fit.locator(".tag")).to_have_text(["interrupted"])
         expect(fit).to_contain_text("KeyboardInterrupt: fit-1 interrupted at step")
         expect(fit.locator(".jupyter-widgets")).to_have_count(0)
         lab.shoot("paused", 1)
@@ -180,32 +251,38 @@ def test_a_fit_is_watched_paused_resumed_and_saved(tmp_path):
         lab.until("panel.sessionContext.session.kernel.status === 'idle'")
         resumed = lab.run(2)
         expect(resumed).to_contain_text("Resuming from epoch")
-        changes(expect, resumed.locator('img[alt="loss"]'))
+        changes(expect, resumed)
         (tmp_path / "enough").touch()
-        expect(resumed.locator(".tag")).to_have_text("stopped")
+        expect(resumed.locator(".tag")).to_have_text(["stopped"])
         lab.until("panel.sessionContext.session.kernel.status === 'idle'")
-        expect(resumed.locator(".jp-OutputArea-child")).to_have_count(1)  # though it is the cell's last expression
+        expect(resumed.locator(".nbt")).to_have_count(1)  # though it is the cell's last expression
 
         (tmp_path / "enough").unlink()
-        plain = lab.run(3)
-        changes(expect, plain.locator("img"))
+        changes(expect, plain := lab.run(3))
         expect(plain.locator(".jupyter-widgets")).to_have_count(0)
         (tmp_path / "enough").touch()
-        expect(plain.locator(".tag")).to_have_text("stopped")
+        expect(plain.locator(".tag")).to_have_text(["stopped"])
         lab.until("panel.sessionContext.session.kernel.status === 'idle'")
 
         lab.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+        assert "widget-view" not in (tmp_path / "fit.ipynb").read_text(encoding="utf8")
+        (tmp_path / "enough").unlink()
+        changes(expect, lost := lab.run(4))
         lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        expect(lost.locator(".tag:visible")).to_contain_text(["last seen"])
+        expect(lost.get_by_text("steps/s")).to_be_hidden()
+        lab.shoot("lost", 4)
+
+        lab.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
         lab.page.reload()
         for number in (1, 2, 3):
-            expect(lab.output(number).locator("img")).to_be_visible()
-            expect(lab.output(number).locator("img")).not_to_have_js_property("naturalWidth", 0)
+            expect(lab.output(number).locator("img[alt=loss]")).to_be_visible()
+            expect(lab.output(number).locator("img[alt=loss]")).not_to_have_js_property("naturalWidth", 0)
             expect(lab.output(number)).to_contain_text("The model now holds the weights of step")
         expect(lab.output(2)).to_contain_text("stopped by Notes")
         expect(lab.output(2).locator("pre")).to_contain_text("<b>seen</b> $x$")
         lab.shoot("reopened", 2)
 
-    assert "widget-view" not in (tmp_path / "fit.ipynb").read_text(encoding="utf8")
     command = [sys.executable, "-m", "nbconvert", "--to", "html", "--stdout", tmp_path / "fit.ipynb"]
     exported = subprocess.run(command, capture_output=True, check=True, encoding="utf8").stdout
-    assert exported.count('alt="The curves of fit-1"') == 3
+    assert exported.count('alt="loss"') == 4 and "last seen" in exported

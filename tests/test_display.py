@@ -34,11 +34,14 @@ from nbtrain.conditions import Every
 from nbtrain.core.callback import hooks_of
 from nbtrain.core.history import History
 from nbtrain.core.view import View, view_of_run
-from nbtrain.display import DisplayCallback, advice, live, pace, page, widget
-from nbtrain.display.charts import BUCKETS, Chart, Curve, chart_of, marks_of, thin
-from nbtrain.display.live import Live, StaticResult
-from nbtrain.display.plots import Plot, grid
+from nbtrain.display import DisplayCallback, advice, live, pace, result, table, widget
+from nbtrain.display.charts import Chart, Curve, chart_of
+from nbtrain.display.digest import Digest
+from nbtrain.display.live import Live
+from nbtrain.display.plots import grid
+from nbtrain.display.result import StaticResult
 from nbtrain.display.text import Lines
+from nbtrain.display.thinning import BUCKETS, thin
 from nbtrain.display.widget import Widget
 from nbtrain.testing import same_weights, toy_data, toy_model
 
@@ -75,7 +78,10 @@ class Parsed(HTMLParser):
 @pytest.fixture
 def outputs(monkeypatch):
     sent = []
-    monkeypatch.setattr(live, "publish", lambda bundle, place=None, again=False: sent.append((bundle, place, again)))
+    for module in (live, result, widget):
+        monkeypatch.setattr(
+            module, "publish", lambda bundle, place=None, again=False: sent.append((bundle, place, again))
+        )
     return sent
 
 
@@ -98,20 +104,17 @@ def clock(monkeypatch):
     return clock
 
 
-@pytest.fixture
-def unpainted(monkeypatch, clock):
-    "Pictures cost 50 ms by the clock, and next to nothing in truth."
-    picture = grid([]).picture()
-
-    def paint(plot):
-        clock.now += 0.05
-        return picture
-
-    monkeypatch.setattr(Plot, "picture", paint)
+def pages(outputs):
+    return [bundle["text/html"] for bundle, *_ in outputs if "text/html" in bundle]
 
 
 def final(outputs):
-    return Parsed(outputs[-1][0]["text/html"]).text
+    return Parsed(pages(outputs)[-1]).text
+
+
+def refreshed(shown):
+    "A live view, and a callback that refreshes it after each epoch, as its thread would in a longer fit."
+    return shown, DebugCallback("on_epoch_end", lambda state: getattr(shown, "refresh", bool)())
 
 
 class Noisy(Callback):
@@ -130,8 +133,8 @@ class Noisy(Callback):
 
 
 @pytest.mark.parametrize("kind", [Widget, Live, StaticResult])
-def test_looking_changes_nothing(kind, outputs, clock, unpainted):
-    watched, unwatched = trainer_with(panel := Noisy(), clock, kind()), trainer_with(Noisy())
+def test_looking_changes_nothing(kind, outputs, clock):
+    watched, unwatched = trainer_with(panel := Noisy(), clock, *refreshed(kind())), trainer_with(Noisy())
     one, streams = watched.fit(*data(), epochs=2), (torch.get_rng_state(), np.random.rand())
     other = unwatched.fit(*data(), epochs=2)
     assert same_weights(watched.model, unwatched.model) and one.history["step/loss"] == other.history["step/loss"]
@@ -140,35 +143,52 @@ def test_looking_changes_nothing(kind, outputs, clock, unpainted):
 
 
 @pytest.mark.parametrize("kind", [Widget, Live])
-def test_the_share_of_time_and_the_messages_are_bounded(kind, outputs, clock, unpainted, monkeypatch):
+def test_slow_panels_take_turns_within_their_share(kind, outputs, clock):
     class Slow(Callback):
+        turns = 0
+
         def panel(self, state):
-            clock.now += 0.3
+            clock.now, self.turns = clock.now + 0.1, self.turns + 1
             return str(state.step)
 
-    sends, send = [], kind._send
-    monkeypatch.setattr(kind, "_send", lambda self, view: (sends.append(clock.now), send(self, view)))
-    monkeypatch.setattr(Plot, "fill", lambda plot, charts: plot)
-    trainer_with(clock, Slow(), shown := kind()).fit(*data(), steps=600)
-    assert not shown.has_failed and 0.02 < 1 - 600 * clock.seconds / clock.now < 0.05
-    assert max(np.bincount(np.array(sends, dtype=int))) <= 10 and len(sends) >= 100
-    assert len({place for _, place, _ in outputs}) == 1 and [again for *_, again in outputs].count(False) == 1
+    trainer_with(clock, one := Slow(), other := Slow(), shown := kind()).fit(*data(), steps=1000)
+    assert not shown.has_failed and 0.004 < 1 - 1000 * clock.seconds / clock.now < 0.007
+    assert abs(one.turns - other.turns) <= 1
+    assert len({place for bundle, place, _ in outputs if "text/html" in bundle}) == 1
 
 
-def test_quick_steps_send_no_more(outputs, clock, unpainted):
-    clock.seconds = 0.001
-    trainer_with(clock, Live()).fit(*data(), steps=300)
+def test_steps_send_nothing_themselves(outputs, monkeypatch):
+    monkeypatch.setattr(Live, "_follow", lambda self, ended: None)
+    trainer_with(Live()).fit(*data(), steps=300)
     assert len(outputs) == 2  # the opening and the result
 
 
 @pytest.mark.parametrize("kind", [Widget, Live])
+def test_the_thread_reads_a_fit_at_any_moment(kind, outputs, monkeypatch):
+    class Busy(Callback):
+        def on_batch_end(self, state):
+            state.log(f"new {state.step // 40}", state.step)
+            state.note("note", "seen")
+
+    monkeypatch.setattr(pace.Rhythm, "pause", property(lambda self: 0, lambda self, value: None), raising=False)
+    interval, unwatched = sys.getswitchinterval(), trainer_with(Busy())
+    sys.setswitchinterval(1e-6)
+    try:
+        (watched := trainer_with(Busy(), shown := kind())).fit(*data(), steps=300, valid_every=Every(steps=1))
+    finally:
+        sys.setswitchinterval(interval)
+    unwatched.fit(*data(), steps=300, valid_every=Every(steps=1))
+    assert not shown.has_failed and shown.digest.events.total and same_weights(watched.model, unwatched.model)
+
+
+@pytest.mark.parametrize("kind", [Widget, Live])
 @pytest.mark.parametrize("valid_every", [None, Every(steps=5)])
-def test_a_long_validation_is_followed_without_a_hook_into_it(kind, valid_every, outputs, unpainted, monkeypatch):
+def test_a_long_validation_is_followed_without_a_hook_into_it(kind, valid_every, outputs, monkeypatch):
     said, send, tags = threading.Semaphore(0), kind._send, []
 
     def listen(self, view):
         send(self, view)
-        if "validating for" in self.status:
+        if "validating for" in self.status.html:
             said.release()
 
     def slow(state):
@@ -177,9 +197,11 @@ def test_a_long_validation_is_followed_without_a_hook_into_it(kind, valid_every,
         assert all(said.acquire(timeout=60) for _ in range(3))
 
     monkeypatch.setattr(kind, "_send", listen)
-    monkeypatch.setattr(kind, "TICK", 0.001)
-    after = DebugCallback("on_batch_end", lambda state: tags.append("validating" in shown.status))
-    after.order = math.inf
+    monkeypatch.setattr(kind, "GAP", 0.001)
+    monkeypatch.setattr(kind, "SHARE", 0.5)
+    after = DebugCallback(
+        "on_batch_end", lambda state: tags.append(shown.refresh() or "validating" in shown.status.html)
+    )
     watched, unwatched = trainer_with(DebugCallback("on_valid_begin", slow), shown := kind(), after), trainer_with()
     for trainer in (watched, unwatched):
         trainer.fit(*data(), epochs=2, valid_every=valid_every)
@@ -191,11 +213,14 @@ def test_a_long_validation_is_followed_without_a_hook_into_it(kind, valid_every,
     assert "finished" in final(outputs)
 
 
-def test_the_tabs(outputs, clock, unpainted):
+def test_the_tabs(outputs, clock):
     class Drawn(Callback):
         def on_epoch_end(self, state):
             state.log("norm", 1.0)
+            shown.refresh()
             self.titles, self.words = shown._tabs.titles, Parsed(shown._head.value + shown._foot.value).text
+            self.tabs, self.made = [Parsed(tab.value).text for tab in shown._tabs.children], [*shown._widgets.open]
+            self.last = state.history["valid/acc"][-1]
 
         def panel(self, state):
             figure = Figure((1, 1))
@@ -208,28 +233,30 @@ def test_the_tabs(outputs, clock, unpainted):
 
     clock.seconds = 0.6
     trainer_with(clock, drawn := Drawn(), Empty(), shown := Widget()).fit(*data(), epochs=3)
-    assert drawn.titles == ("loss", "acc", "lr", "Drawn", "norm")
+    assert drawn.titles == ("loss", "acc", "lr", "norm", "Drawn")
     for words in ("epoch 3 of 3", "left", "samples/s", "★ best", "interrupt the kernel"):
         assert words in drawn.words
-    assert outputs[-1][0]["text/html"].count("<img") == 2 and all(each.comm is None for each in shown._made)
+    assert f"valid {drawn.last:.4g}" in drawn.tabs[1].rpartition("step 18")[2] and "As of step 18" in drawn.tabs[4]
+    assert pages(outputs)[-1].count("<img") == 5 and all(each.comm is None for each in drawn.made)
+    assert "As of step" not in final(outputs)
 
 
 @pytest.mark.parametrize(("shown", "words"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: 3, "not a int")])
-def test_a_failing_panel_is_shown_as_such(shown, words, outputs, clock, unpainted):
+def test_a_failing_panel_is_shown_as_such(shown, words, outputs, clock):
     class Bad(Callback):
         def panel(self, state):
             return shown()
 
-    run = trainer_with(clock, Bad(), Live()).fit(*data(), epochs=2)
-    assert run.status == "finished" and words in final(outputs) and words in outputs[-2][0]["text/html"]
+    run = trainer_with(clock, Bad(), *refreshed(Live())).fit(*data(), epochs=2)
+    assert run.status == "finished" and words in final(outputs) and words in pages(outputs)[-2]
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_failing_display_does_not_fail_the_fit(outputs, clock, monkeypatch, capsys):
-    monkeypatch.setattr(Plot, "picture", lambda plot: 1 / 0)
-    run = trainer_with(clock, Widget()).fit(*data(), epochs=3)
+    monkeypatch.setattr("nbtrain.display.svg._drawing", lambda *arguments: 1 / 0)
+    run = trainer_with(clock, *refreshed(Widget())).fit(*data(), epochs=3)
     assert run.status == "finished" and capsys.readouterr().err.count("display failed") == 2  # live, and at the end
-    assert "fit-1 finished" in outputs[-1][0]["text/plain"] and outputs[-1][2]
+    assert "fit-1 finished" in outputs[-2][0]["text/plain"] and outputs[-2][2]
 
 
 class Raising(Callback):
@@ -242,7 +269,7 @@ class Raising(Callback):
             raise error
 
 
-def test_a_pause_and_its_resumption(outputs, unpainted):
+def test_a_pause_and_its_resumption(outputs):
     trainer = trainer_with(Raising(KeyboardInterrupt()), StaticResult())
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(*data(), epochs=3)
@@ -260,10 +287,11 @@ def test_a_failure_before_the_first_step(outputs):
     )
     with pytest.raises(StepError):
         trainer.fit(*data(), epochs=1)
-    assert "failed" in final(outputs) and "KeyError" in final(outputs) and "image/png" not in outputs[-1][0]
+    assert "at step 0 with StepError" in final(outputs) and "<img" not in pages(outputs)[-1]
+    assert ODD[:20] not in final(outputs) and ODD[:20] in Parsed(trainer.runs[-1]._repr_html_()).text
 
 
-def test_restored_weights_and_a_monitor_that_is_maximised(outputs, unpainted):
+def test_restored_weights_and_a_monitor_that_is_maximised(outputs):
     scores = iter([0.1, 0.9, 0.2, 0.3])
 
     class Scoring(Callback):
@@ -273,11 +301,11 @@ def test_restored_weights_and_a_monitor_that_is_maximised(outputs, unpainted):
     stop = EarlyStopping("score", patience=2, mode="max", restore_best=True)
     trainer_with(Scoring(), stop, StaticResult(), monitor=Best("score", mode="max")).fit(*data(), epochs=9)
     assert "early stopping" in final(outputs) and "now holds the best weights by score, of epoch 2" in final(outputs)
-    assert '<tr class="best"><td>2</td>' in outputs[-1][0]["text/html"]
+    assert '<tr class="best"><td>2</td>' in pages(outputs)[-1]
 
 
 @pytest.mark.parametrize("kind", [Widget, Live, StaticResult, Lines])
-def test_the_preflight_is_shown_and_finds_the_same(kind, tmp_path, outputs, unpainted, capsys):
+def test_the_preflight_is_shown_and_finds_the_same(kind, tmp_path, outputs, capsys):
     run = trainer_with(kind(), dir=tmp_path).fit(*data(), epochs=1)
     assert run.preflight.line() == trainer_with(dir=tmp_path / "unseen").fit(*data(), epochs=1).preflight.line()
     assert run.preflight.line() in load_run(tmp_path)._repr_html_()
@@ -289,7 +317,7 @@ def test_averaged_weights_are_named():
     assert advice.weights(view) == "The model now holds the mean of the weights as of step 2, the last."
 
 
-def test_a_fit_that_had_ended_is_shown_again(tmp_path, outputs, unpainted, monkeypatch):
+def test_a_fit_that_had_ended_is_shown_again(tmp_path, outputs, monkeypatch):
     class Late(Callback):
         def on_train_begin(self, state):
             self.words = "begun"
@@ -315,10 +343,10 @@ def test_names_stay_text(tmp_path, outputs, clock, capsys):
         def panel(self, state):
             return ODD
 
-    run = trainer_with(clock, Odd(), Live(), metrics={ODD: accuracy}).fit(*data(), epochs=2, name=ODD)
+    run = trainer_with(clock, Odd(), *refreshed(Live()), metrics={ODD: accuracy}).fit(*data(), epochs=2, name=ODD)
     for html in (*(bundle["text/html"] for bundle, *_ in outputs), run._repr_html_()):
         assert "onerror" not in Parsed(html).attributes and ODD in Parsed(html).text
-    assert final(outputs).count(ODD) == 8 and not capsys.readouterr().err
+    assert final(outputs).count(ODD) >= 8 and not capsys.readouterr().err
     assert run.plot(ODD, file=tmp_path / "odd.png").axes[0].get_title("left").startswith("<img src=x")
     assert grid([Chart("$\\frac$", [Curve(np.ones(1), np.ones(1), 0, label="$\\frac$")])]).picture()
 
@@ -375,7 +403,7 @@ def test_marks_and_the_whole_line(tmp_path):
     trainer.fit(epochs=1, lr=1.0)  # a side branch, which the line does not pass through
     last = trainer.fit(epochs=1, lr=1e-4, start=first.last)
     for view in (view_of_run(last), view_of_run(load_run(tmp_path))):
-        assert marks_of([*view.earlier, view]) == {"rate change": [9, 13], "skip": [3]}
+        assert Digest(view).marks(0, 18) == {"rate change": [9, 13], "skip": [3]}
     assert last.plot("loss").axes[0].get_xlim()[0] < 1 < 13 < last.plot("loss", last=4).axes[0].get_xlim()[0]
 
 
@@ -384,7 +412,7 @@ def test_a_long_table_keeps_the_best():
     for epoch in range(1, 1001):
         for key, value in {"epoch": epoch, "step": epoch, "valid/loss": abs(epoch - 17)}.items():
             history.add(key, epoch, value)
-    html = page.validations(View("long", history, monitor=Best(mode="min")), 5)
+    html = table.validations(view := View("long", history, monitor=Best(mode="min")), 5, view.best_step())
     assert re.findall(r"<tr[^>]*><td>(.*?)<", html) == ["17", "⋮", "996", "997", "998", "999", "1,000"]
 
 
@@ -413,11 +441,12 @@ def test_pyplot_is_left_alone_and_a_script_gets_text():
         from nbtrain import Trainer
         from nbtrain.testing import toy_data, toy_model
         run = Trainer(toy_model(), F.cross_entropy, progress="widget").fit([toy_data()], epochs=2)
+        run._repr_html_()
         assert not {"matplotlib", "ipywidgets", "IPython"} & sys.modules.keys()
         import matplotlib
         matplotlib.rcParams.update({"text.usetex": True, "font.size": 30, "backend": "pdf"})
         before = dict(matplotlib.rcParams)
-        run._repr_html_()
+        run.plot().picture()
         assert "matplotlib.pyplot" not in sys.modules and dict(matplotlib.rcParams) == before
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -10,24 +10,25 @@ from support import wait_for_saves
 
 from nbtrain import Batches, DebugCallback, Trainer, accuracy
 from nbtrain.base.tree import leaves
-from nbtrain.display import DisplayCallback, live
+from nbtrain.display import DisplayCallback
 from nbtrain.display.widget import Widget
 from nbtrain.testing import toy_data
 
 
 @pytest.mark.parametrize("has_folder", [False, True])
 def test_only_the_history_grows(has_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(live, "publish", lambda *arguments, **options: None)
-    monkeypatch.setattr(Widget, "_draw_curves", lambda *arguments: None)  # matplotlib's caches fill slowly
-    blocks = []
+    monkeypatch.setattr("IPython.display.display", lambda *arguments, **options: None)
+    blocks, shown = [], Widget()
 
     def count(state):
+        shown.refresh()
         if state.epoch in (5, 25):
             wait_for_saves()
             gc.collect()
+            sys._clear_type_cache()  # it keeps names that were looked up, up to a limit
             blocks.append(sys.getallocatedblocks())
 
-    callbacks = [DebugCallback("on_epoch_end", count), DisplayCallback(Widget())]
+    callbacks = [DebugCallback("on_epoch_end", count), DisplayCallback(shown)]
     options = {"metrics": {"acc": accuracy}, "dir": tmp_path if has_folder else None, "progress": False}
     trainer = Trainer(torch.nn.Linear(4, 3), F.cross_entropy, callbacks=callbacks, preflight=False, **options)
     run = trainer.fit(Batches(*toy_data(), batch_size=2, shuffle=True), [toy_data(seed=1)], epochs=25)

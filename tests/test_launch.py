@@ -135,7 +135,7 @@ def test_from_a_real_kernel(kernel, tmp_path):
 
     def watch(message):
         outputs.append(json.dumps(message["content"]))
-        if "<img" in outputs[-1] and "training" in outputs[-1] and "interrupted" not in outputs:
+        if "a panel from rank 0" in outputs[-1] and "interrupted" not in outputs:
             outputs.append("interrupted")
             manager.interrupt_kernel()
 

@@ -59,7 +59,8 @@ class Budget:
         return min(1.0, (progress.step - progress.first_step) / (progress.total_steps - progress.first_step))
 
     def __str__(self) -> str:
-        return f"{self.amount:g} minutes" if self.unit == "minutes" else counted(int(self.amount), self.unit[:-1])
+        is_whole = self.amount % 1 == 0
+        return counted(int(self.amount), self.unit[:-1]) if is_whole else f"{self.amount:g} {self.unit}"
 
 # %% ../../nbs/core/plan.ipynb #f6e54f71
 @dataclass(frozen=True, kw_only=True)

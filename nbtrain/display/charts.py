@@ -105,7 +105,8 @@ def curves_of(
     elif is_noisy and len(x):
         yield Curve(x, mean, color, "noise")
     if len(x):
-        style = "dots" if len(x) == 1 or (len(x) <= 40 and not key.startswith("step/")) else "line"
+        is_sparse = len(x) <= 40 and x[-1] - x[0] >= (len(x) - 1) * blur / 4 and not key.startswith("step/")
+        style = "dots" if len(x) == 1 or is_sparse else "line"
         reach = min(len(x) // 4, int(len(x) * blur / 2 / max(1, x[-1] - x[0])))
         yield Curve(x, smooth(mean, reach) if is_noisy else mean, color, style, label)
 

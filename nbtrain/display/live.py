@@ -62,7 +62,7 @@ class Live(StaticResult):
     def refresh(self) -> None:
         "Show the fit as it is now. Any thread may call this."
         with self._lock, self._catching():
-            if not self._ended.is_set() and (view := self._source.view()).status == "running":
+            if not (self._ended.is_set() or self.has_failed) and (view := self._source.view()).status == "running":
                 view = replace(view, history=view.history.for_reading())
                 self._read(view)
                 self._send(view)

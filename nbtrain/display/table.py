@@ -124,7 +124,7 @@ class GrowingTable:
             return {}
         if (keys := columns(view)) != self._keys or not self.head:
             self._keys, self._blocks = keys, [_Block(0, [])]
-            widths = [9, 12, *(max(9, len(key)) + 3 for key in keys[:MOST_COLUMNS]), 14, 9]
+            widths = [8, 11, *(max(10, len(key)) + 1 for key in keys[:MOST_COLUMNS]), 12, 8]
             self._widths = sum(widths), "".join(f'<col style="width:{width}ch">' for width in widths)
             self.head = self._framed(page.row("".join(f"<th>{page.text(key)}</th>" for key in _header(keys))))
         if count - self._blocks[0].start > self.MOST_ROWS:

@@ -35,9 +35,9 @@ _STYLE = """<style>
   border:0;background:none;transform:none;line-height:27px;cursor:pointer;font-family:var(--jp-ui-font-family,inherit)}
 .nbt-live .widget-tab>.widget-tab-bar.widget-tab-bar>ul>li[class*=mod-current]{box-shadow:inset 0 -2px #3b82f6}
 .nbt-live .widget-tab>.widget-tab-bar.widget-tab-bar>ul>li[class]:before{display:none}
-.nbt-live .nbt-scroller{flex-direction:column-reverse;max-height:192px;margin:4px 0;overflow:auto}
+.nbt-live .nbt-scroller{flex-direction:column-reverse;max-height:192px;margin:4px 0;padding:0;overflow:auto}
 .nbt-live .nbt-scroller>div{flex:none;width:max-content;margin:0;overflow:visible}
-.nbt-live .nbt-scroller .nbt-header{position:sticky;top:0;z-index:1;border-bottom:1px solid #8886;
+.nbt-live .nbt-scroller .nbt-header{position:sticky;top:-1px;z-index:1;border-bottom:1px solid #8886;
   background:var(--jp-layout-color0,var(--colab-primary-surface-color,Canvas))}
 .nbt-scroller table{table-layout:fixed;border-spacing:0;font-size:12px;font-variant-numeric:tabular-nums;color:inherit}
 .nbt-scroller :is(td,th){padding:2px 8px 2px 0;text-align:right;white-space:nowrap}
@@ -47,10 +47,9 @@ _WAITING = '<p class="dim" style="height:252px;line-height:252px;text-align:cent
 
 # %% ../../nbs/display/widget.ipynb #51f8e098
 _VIEW = "application/vnd.jupyter.widget-view+json"
-_HIDE_LOST_WIDGET = (
-    "<style>.jp-OutputArea-child:has(.nbt-known)"
-    f'+.jp-OutputArea-child:has([data-mime-type="{_VIEW}"]):not(:has(.nbt-live)){{display:none}}</style>'
-)
+_HIDE_LOST_WIDGET = """<style>
+.jp-OutputArea-child:has(.nbt-known)+.jp-OutputArea-child:not(:has(.nbt-live,.jp-RenderedText)){display:none}
+</style>"""
 
 
 def _hide(name: str) -> str:
