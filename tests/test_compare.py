@@ -1,15 +1,22 @@
+import json
+import re
+import warnings
+from functools import partial
+
 import pytest
 import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from nbtrain import Batches, ConfigError, EarlyStopping, Trainer, accuracy, compare, load_run
+from nbtrain import Batches, ConfigError, DebugCallback, EarlyStopping, Trainer, accuracy, compare, load_run
 from nbtrain.testing import toy_data, toy_model
 
 TRAIN, VALID = Batches(*toy_data(), batch_size=32, shuffle=True), Batches(*toy_data(seed=1), batch_size=None)
 
 
-def fit(valid=VALID, name=None, **options):
+def fit(valid=VALID, name=None, loss=F.cross_entropy, train=TRAIN, **options):
     options = {"metrics": {"acc": accuracy}, "seed": 0, "progress": False, **options}
-    return Trainer(toy_model(), F.cross_entropy, **options).fit(TRAIN, valid, epochs=6, name=name)
+    return Trainer(toy_model(), loss, **options).fit(train, valid, epochs=6, name=name)
 
 
 def test_loaded_runs_compare_as_live_ones_do(tmp_path):
@@ -47,3 +54,90 @@ def test_a_run_beside_itself_and_what_is_no_run():
     for arguments in [(), (run, None), ([],)]:
         with pytest.raises(ConfigError, match="compare takes"):
             compare(*arguments)
+
+
+def both_forms(comparison):
+    return repr(comparison), comparison._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("monitor", "words"), [("valid/loss", "lowest valid/loss"), ("valid/acc", "highest valid/acc")]
+)
+def test_the_star_says_what_it_is_for(monitor, words):
+    text, html = both_forms(
+        compare(fit(name="slow", lr=1e-5, monitor=monitor), fit(name="fast", lr=0.03, monitor=monitor))
+    )
+    assert re.search(rf"^fast .*\* {words}$", text, re.M) and f"★ {words}" in html
+
+
+def test_it_says_why_no_run_is_starred():
+    for form in both_forms(compare(fit(), fit(monitor="valid/acc"))):
+        assert "not judged alike, but by valid/loss (min), valid/acc (max)" in form
+
+
+def rebatched(size, seed=1):
+    return list(Batches(*toy_data(seed=seed), batch_size=size))
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "what"),
+    [
+        ({}, {"valid": Batches(*toy_data(seed=2), batch_size=None)}, "validation data"),
+        ({}, {"valid": DataLoader(TensorDataset(*toy_data(50, seed=1)), 8)}, "validation data"),
+        ({"valid": rebatched(32)}, {"valid": rebatched(32, seed=2)}, "validation data"),
+        ({"valid": [toy_data(50, seed=1)]}, {"valid": [toy_data(60, seed=1)]}, "validation data"),
+        ({}, {"loss": nn.CrossEntropyLoss(label_smoothing=0.2)}, "loss"),
+        ({"loss": lambda a, b: F.cross_entropy(a, b)}, {"loss": lambda a, b: 2 * F.cross_entropy(a, b)}, "loss"),
+    ],
+)
+def test_values_that_do_not_compare_get_a_warning(one, other, what, tmp_path):
+    runs = [fit(name=name, dir=tmp_path / name, **options) for name, options in {"a": one, "b": other}.items()]
+    for comparison in (compare(runs), compare(tmp_path / "a", tmp_path / "b")):
+        for form in both_forms(comparison):
+            assert f"Warning: the {what} differs between a and b" in form and "No setting differs" not in form
+        with pytest.warns(UserWarning, match=f"the {what} differs"):
+            assert comparison.winner is not None
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({}, {"valid": Batches(*toy_data(seed=1), batch_size=7, shuffle=True)}),
+        ({}, {"valid": DataLoader(TensorDataset(*toy_data(seed=1)), 8)}),
+        ({}, {"valid": rebatched(32)}),
+        ({"valid": rebatched(32)}, {"valid": rebatched(40)}),
+        ({}, {"loss": nn.CrossEntropyLoss()}),
+        ({"loss": partial(F.cross_entropy, label_smoothing=0.2)}, {"loss": nn.CrossEntropyLoss(label_smoothing=0.2)}),
+    ],
+)
+def test_the_same_thing_in_another_form_gets_none(one, other):
+    comparison = compare(fit(**one), fit(**other))
+    with warnings.catch_warnings(action="error"):
+        assert "Warning" not in repr(comparison) and comparison.winner
+
+
+def test_other_training_data_is_a_difference_but_no_warning():
+    text = repr(compare(fit(name="a"), fit(name="b", train=Batches(*toy_data(seed=5), batch_size=32, shuffle=True))))
+    assert "The training data differs between a and b" in text and "No setting" not in text and "Warning" not in text
+
+
+def test_a_run_that_was_stored_without_its_fingerprints(tmp_path):
+    new, old = fit(name="new"), fit(name="old", dir=tmp_path)
+    assert repr(compare(new, tmp_path)).endswith("No setting differs.")
+    facts = json.loads((old.dir / "run.json").read_text())
+    del facts["data"], facts["start"]
+    (old.dir / "run.json").write_text(json.dumps(facts))
+    text = repr(compare(new, tmp_path))
+    assert "does not tell whether new and old had the same data" in text and "Warning" not in text
+
+
+def test_no_chart_or_column_is_dropped_unsaid():
+    metrics = {f"m{number}": accuracy for number in range(11)}
+    rare = DebugCallback("on_epoch_begin", lambda state: state.epoch == 1 and state.log("rare", 1.0))
+    runs = [fit(lr=lr, metrics=metrics, monitor="valid/m10", callbacks=[rare]) for lr in (0.01, 0.0100001)]
+    comparison = compare(runs)
+    text, html = both_forms(comparison)
+    assert all(f"<th>{key}</th>" in html for key in ("rare", *(f"valid/{name}" for name in metrics)))
+    left = re.search(r"Not drawn: (.*?)\. ", html)[1].split(", ")
+    assert "m10" not in left and len(left) + 9 == len([axes for axes in comparison.plot().axes if axes.lines]) == 14
+    assert "0.0100001" in text

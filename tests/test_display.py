@@ -246,7 +246,7 @@ def test_a_pause_and_its_resumption(outputs, unpainted):
     trainer = trainer_with(Raising(KeyboardInterrupt()), StaticResult())
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(*data(), epochs=3)
-    assert "at step 9" in final(outputs) and "trainer.resume()" in final(outputs)
+    assert "at step 9" in final(outputs) and "The trainer's resume() goes on" in final(outputs)
     assert "weights of step 9, the last. The best by valid/loss were those of epoch 1" in final(outputs)
     trainer.resume()
     assert "Resuming from epoch 2, step 9" in final(outputs) and "step 18, the last and the best" in final(outputs)

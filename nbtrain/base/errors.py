@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import io
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -18,6 +20,7 @@ from typing import Any
 
 import torch
 
+from .tracebacks import rendered, users_lines
 from .world import current
 
 # %% auto #0
@@ -94,6 +97,29 @@ class TrainingError(Exception):
             )
         lines += [f"Afterwards, {headline(error)}" for error in self.later]
         return "\n".join(lines)
+
+    @property
+    def _render_traceback_(self) -> Callable[[], list[str]]:
+        if vars(self).get("_was_shown"):  # so this is %tb, and IPython falls back on its own rendering
+            raise AttributeError("_render_traceback_")
+        return self._render
+
+    def _render(self) -> list[str]:
+        self._was_shown = True
+        return [*rendered(self, self._brief()), "", *_ways_in(self), "For the full traceback, run: %tb"]
+
+    def _brief(self) -> str:
+        return str(self)
+
+
+def _ways_in(error: BaseException) -> Iterator[str]:
+    holder, path = (error.__cause__, ".__cause__") if isinstance(error, WorkerError) else (error, "")
+    if getattr(holder, "batch", None) is not None:
+        yield f"For the batch, run: import sys; sys.last_value{path}.batch"
+    elif isinstance(holder, NonFiniteError) and getattr(error, "run", None):
+        yield "For the fit's record, run: import sys; sys.last_value.run"
+    if getattr(holder, "samples", None):
+        yield f"For the samples' indices, run: import sys; sys.last_value{path}.samples"
 
 
 def headline(error: BaseException) -> str:
@@ -211,10 +237,16 @@ class WorkerError(TrainingError):
         "Whether a failed rank's GPU was left unusable for its process."
         return any(failure.is_device_poisoned for failure in self.failures)
 
-    def __str__(self) -> str:
-        firsts = {failure.traceback: failure for failure in reversed(self.failures) if failure.traceback}
-        stacks = [f"Rank {each.rank} was at:\n{each.traceback.rstrip()}" for each in reversed(firsts.values())]
+    def _with_stacks(self, cut: Callable[[str], str]) -> str:
+        firsts = {stack: failure for failure in reversed(self.failures) if (stack := cut(failure.traceback))}
+        stacks = [f"Rank {each.rank} was at:\n{stack}" for stack, each in reversed(firsts.items())]
         return "\n\n".join([super().__str__(), *stacks])
+
+    def __str__(self) -> str:
+        return self._with_stacks(str.rstrip)
+
+    def _brief(self) -> str:
+        return self._with_stacks(users_lines)
 
 
 def _ranks(ranks: Sequence[int]) -> str:
@@ -237,7 +269,7 @@ def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> Tra
         return cause
     message = summary = f"{stage} failed: {headline(cause)}"
     if samples:
-        message += f"\nThe batch held samples {listed(samples)} (see error.samples)."
+        message += f"\nThe batch held samples {listed(samples)}. The error's .samples lists them."
     if type(cause).__module__.startswith(("torch._dynamo", "torch._inductor")):
         message += "\nThat is torch.compile's error. To see whether the model itself works, use compile=False."
     if isinstance(cause, torch.OutOfMemoryError) or any(words in str(cause) for words in _NO_MEMORY):
@@ -249,13 +281,14 @@ def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> Tra
     return error
 
 # %% ../../nbs/base/errors.ipynb #81d9eb89
-def warn(message: str, category: type[Warning] = UserWarning, is_local: bool = False) -> None:
+def warn(message: str, category: type[Warning] = UserWarning, is_local: bool = False, is_shown: bool = False) -> None:
     "Give a warning that points at the user's line."
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("nbtrain", "torch", "contextlib"):
         frame, level = frame.f_back, level + 1
     if is_local or not current().rank:
-        warnings.warn(message, category, stacklevel=level)
+        with redirect_stderr(io.StringIO()) if is_shown else nullcontext():
+            warnings.warn(message, category, stacklevel=level)
 
 # %% ../../nbs/base/errors.ipynb #e747f631
 def suggest(name: object, choices: Iterable[str]) -> str:

@@ -73,3 +73,4 @@ class EarlyStopping(SavesAttributes, Callback):
                 state.restore(best["snapshot"])
                 when = f"epoch {best['epoch']}, step {best['step']}"
                 state.note("restore", f"the best weights by {self.monitor}, of {when}")
+                state.events[-1]["to_step"] = best["step"]

@@ -70,7 +70,7 @@ def _check_scheduler(scheduler: Any, optimizers: Mapping[str, Optimizer], state:
     if isinstance(scheduler, ReduceLROnPlateau):
         raise ConfigError("ReduceLROnPlateau needs a value to judge. Use the callback ReduceOnPlateau instead.")
     if not phases:
-        raise ConfigError("The scheduler belongs to another optimizer. Make it for trainer.optimizer.")
+        raise ConfigError("The scheduler belongs to another optimizer. Make it for the trainer's .optimizer.")
     if phases[0] in state.plan.scheduled:
         raise ConfigError("EpochSchedule and schedule= would both set the rate. Keep one; a warm-up goes with either.")
 

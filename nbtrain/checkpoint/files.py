@@ -24,8 +24,8 @@ from .plain import decode, encode
 from .sharded import load_shards, verify_shards
 
 # %% auto #0
-__all__ = ['write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'natural_order', 'step_files', 'opened', 'newest_sound',
-           'load_checkpoint', 'export_safetensors']
+__all__ = ['write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'NotKept', 'natural_order', 'step_files', 'opened',
+           'newest_sound', 'load_checkpoint', 'export_safetensors']
 
 # %% ../../nbs/checkpoint/files.ipynb #6683b4ee
 _SEAL = re.compile(rb"\x16\x00nbtrain crc32 ([0-9a-f]{8})")  # the comment's length, then the comment
@@ -159,6 +159,15 @@ class Checkpoint(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Checkpoint(epoch={self.epoch}, step={self.step}, file={self.path and self.path.name!r})"
+
+
+class NotKept(Checkpoint):
+    "Stands for a best checkpoint that no policy kept."
+
+    def _fetch(self) -> dict[str, Any]:
+        raise CheckpointError(
+            f"The best checkpoint, of step {self.step}, was not kept. Add Best(monitor) to Checkpoints(keep=...)."
+        )
 
 
 _latest: list[Any] = [None, None]  # a weak reference to a checkpoint, and its contents

@@ -10,6 +10,7 @@ import io
 import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,9 @@ class Recorder(Callback):
         "Write `run.json`."
         plan = state.plan
         parent = plan.parents[-1].dir if plan.parents else None
+        start = plan.start
+        if start and start.file and Path(start.file).is_relative_to(self.folder.parent):  # the folder may be moved
+            start = replace(start, file=None, seal=None)
         facts = {
             **{"name": plan.name, "status": state.status, "reason": state.reason, "id": plan.id},
             "parent": parent.name if parent and parent.parent == self.folder.parent else None,
@@ -69,6 +73,8 @@ class Recorder(Callback):
             "keeps_best": self.keeps_best,
             "settings": plan.settings,
             "preflight": plan.preflight and plan.preflight.to_dict(),
+            "data": plan.data,
+            "start": start and asdict(start),
         }
         self._put("run.json", json.dumps(versioned(facts), indent=1, default=str).encode(), afresh=True)
 

@@ -16,7 +16,7 @@ from .progress import Progress
 from .retention import Best
 
 # %% auto #0
-__all__ = ['Budget', 'Plan']
+__all__ = ['Budget', 'Start', 'Names', 'Plan']
 
 # %% ../../nbs/core/plan.ipynb #b19da9ff
 @dataclass(frozen=True)
@@ -61,6 +61,29 @@ class Budget:
     def __str__(self) -> str:
         return f"{self.amount:g} minutes" if self.unit == "minutes" else counted(int(self.amount), self.unit[:-1])
 
+# %% ../../nbs/core/plan.ipynb #710b7871
+@dataclass(frozen=True)
+class Start:
+    "The weights that a fit began with, and their value by its monitor."
+
+    id: str  # of the fit that they come from
+    step: int
+    value: float
+    is_last: bool  # whether that fit ended with them
+    file: str | None = None  # their checkpoint's
+    seal: str | None = None  # and that file's checksum
+
+
+@dataclass(frozen=True)
+class Names:
+    "Code that the user can type. Each is empty if there is none."
+
+    resume: str = ""  # a call that goes on with the fit
+    trainer: str = ""
+    best: str = ""  # the fit's best checkpoint
+    start: str = ""  # the checkpoint that it started from
+    lost: tuple[int, ...] = ()  # steps whose checkpoints were not kept
+
 # %% ../../nbs/core/plan.ipynb #f6e54f71
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -81,6 +104,10 @@ class Plan:
     on_nonfinite: str = "raise"
     settings: dict[str, Any] = field(default_factory=dict)
     preflight: Any = None  # its `PreflightReport`, unless it is off
+    data: Mapping[str, Any] = field(default_factory=dict)  # the fingerprints of the "train" and the "valid" data
+    start: Start | None = None  # only if its value compares with this fit's
+    names: Names = Names()
+    shown: Collection[str] = ()  # which of "events" and "preflight" the display shows in full
 
     def watched_by(self, prefix: str) -> tuple[str, str | None]:
         "The key that the plateau scheduler of the phase with this `prefix` follows, and its direction."

@@ -157,6 +157,11 @@ class Tally:
         "Whether a loss is waiting to be committed."
         return any(row[0].rpartition("/")[2] == "loss" for row in self._rows)
 
+    @property
+    def bad_losses(self) -> set[str]:
+        "The keys of the losses that have been fetched and are not finite."
+        return {key for key, value, *_ in self._rows if not math.isfinite(value) and key.rpartition("/")[2] == "loss"}
+
     def add(self, result: Result, prefix: str = "") -> None:
         "Take in one batch."
         if result.weight:

@@ -13,7 +13,7 @@ from traceback import format_exception
 from typing import Any, Protocol
 
 from .history import History, ranked
-from .plan import Budget
+from .plan import Budget, Names, Start
 from .retention import Best
 from .state import State
 
@@ -44,6 +44,8 @@ class View:
     first_step: int = 0
     until: float = math.inf  # the step at which the next fit branched off
     earlier: Sequence[View] = ()  # the fits that led to this one, oldest first
+    start: Start | None = field(default=None, kw_only=True)
+    names: Names = field(default=Names(), kw_only=True)
 
     # The view of a `Run` has none of the rest.
     id: str = ""
@@ -100,6 +102,7 @@ class RunRecord(Protocol):
     settings: dict[str, Any]
     preflight: Any
     parent: Any
+    _start: Start | None
 
 
 def earlier_views(parent: RunRecord | None, until: float) -> list[View]:
@@ -118,7 +121,7 @@ def _own_view(run: RunRecord, until: float = math.inf) -> View:
 
 def view_of_run(run: RunRecord) -> View:
     view = _own_view(run)
-    view.earlier = earlier_views(run.parent, view.first_step)
+    view.earlier, view.start = earlier_views(run.parent, view.first_step), run._start
     return view
 
 # %% ../../nbs/core/view.ipynb #4e32a114
@@ -130,6 +133,7 @@ def view_of_state(state: State, earlier: Sequence[View] = (), panels: Sequence[s
     view = View(**{name: getattr(state, name) for name in _COPIED.split()}, earlier=earlier, panels=panels)
     view.id, view.budget, view.preflight, view.logs = plan.id, plan.budget, plan.preflight, dict(state.logs)
     view.training, view.settled, view.is_resuming = state.training, state.settled, state.lifecycle.is_resuming
+    view.start, view.names = plan.start, plan.names
     if plan.budget.unit == "epochs":
         view.total_epochs = epochs + int(plan.budget.amount) + bool(batches)
         if view.progress is None:

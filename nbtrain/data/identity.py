@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ..base.tree import leaves
+from ..base.tree import batch_size, leaves
 from ..core.batches import Batches
 
 # %% auto #0
@@ -111,6 +111,8 @@ def fingerprint(data: Any) -> dict[str, Any]:
         facts |= {"samples": length_of(data.dataset), "batch_size": data.batch_size, "sampler": type(sampler).__name__}
         parts = {"contents": data.dataset, "contents.order": getattr(sampler, "indices", sampler if is_list else None)}
         parts["contents.weights"] = getattr(sampler, "weights", None)
+    elif isinstance(data, list | tuple) and data:
+        facts["rows_of_first"] = batch_size(data[0])  # to tell other samples from the same ones in other batches
     for path, part in parts.items():
         facts |= _contents(part, path, _rows(part))
     return facts

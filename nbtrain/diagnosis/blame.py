@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..base.errors import NonFiniteError, listed
+from ..base import rng
+from ..base.errors import NonFiniteError, is_poisoned, listed
 from ..base.shards import local
 from ..base.tree import batch_size, to_cpu
-from ..checks import count_nonfinite, summarize
+from ..checks import arrays, count_nonfinite, summarize
 from ..core.callback import EDITING_HOOKS, Dispatcher
 from ..core.state import State
 from ..data.feed import STAND_IN
@@ -29,9 +30,10 @@ from ..engine.forward import is_row
 from ..engine.learner import Learner
 from ..engine.transaction import Attempt
 from ..engine.update import Updater
+from ..engine.validation import BatchFault
 
 # %% auto #0
-__all__ = ['Blame']
+__all__ = ['Blame', 'explain_batch']
 
 # %% ../../nbs/diagnosis/blame.ipynb #1a65f51a
 _TARGET = re.compile(r"""\[?['".]?(labels?|targets?|y)\b""")
@@ -115,9 +117,9 @@ _SLOW_DOWN = "Lower the rate, warm it up, set clip=1.0, or add the Rewind callba
 _SKIP = 'To pass over such steps, use on_nonfinite="skip".'
 
 # %% ../../nbs/diagnosis/blame.ipynb #0d468253
-def _repair(origin: Origin, loss: float) -> str:
+def _repair(origin: Origin, loss: float, batch: str = "the error's .batch") -> str:
     if origin.kind == "batch":
-        return "Repair or remove those samples; error.batch has the batch."
+        return "Repair or remove those samples. The error's .batch has the batch."
     if origin.is_meant:
         return "See that no target points at a masked place, and that masked places are left out of the loss."
     if origin.kind in ("parameter", "buffer"):
@@ -129,9 +131,9 @@ def _repair(origin: Origin, loss: float) -> str:
             return 'float16 ends at 65,504. Use precision="bf16", or normalise the data.'
         if "exp" in origin.name.lower():
             return "Subtract the maximum before exp, or use logsumexp, softmax or softplus, which do."
-        return "Normalise the inputs and targets, and look for outliers in error.batch."
+        return f"Normalise the inputs and targets, and look for outliers in {batch}."
     known = (repair for words, repair in _REPAIRS.items() if re.search(words, origin.name.lower()))
-    repair = next(known, "Run error.batch through that code to see it happen.")
+    repair = next(known, f"Run {batch} through that code to see it happen.")
     if math.isfinite(loss) and origin.kind == "forward":
         repair += " Dropping the value afterwards, as torch.where does, leaves it in the gradient: make the input safe."
     return repair
@@ -242,3 +244,48 @@ class Blame:
         advice = _advice(self.state, updater, origin, loss, is_local=0 < len(rows) < _size(attempt))
         lines = [f"{what}: {cause}{culprit}.", *lines, *advice]
         return NonFiniteError("\n".join(filter(None, lines)), samples, where, to_cpu(attempt.batch)), bool(failed)
+
+# %% ../../nbs/diagnosis/blame.ipynb #100d5946
+def _first_bad_value(origin: Origin, batch: Any, row: int, size: int) -> str:
+    tensor = dict(arrays(batch)).get(origin.name) if origin.kind == "batch" else None
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.shape[:1] != (size,):
+        return ""
+    places = (~tensor[row].isfinite()).nonzero().tolist()
+    return f"{tensor[row][tuple(places[0])].item()}{f' at {places[0]}' if places[0] else ''}" if places else ""
+
+
+def _fault(state: State, learner: Learner, updater: Updater, number: int) -> BatchFault | None:
+    attempt = Attempt(state.batch, state.samples, rng.capture(learner.generators))
+    run = replay if is_traceable(learner) else replay_by_module
+    origins = run(learner, updater, attempt.batch, attempt.streams).origins
+    if not origins or attempt.samples is STAND_IN:
+        return None
+    origin, size = origins[0], _size(attempt)
+    rows = Suspects(learner, updater, attempt.batch, attempt.streams, size).rows(origins)
+    cause = _cause(origin, attempt.batch, state.model)[1]
+    if origin.kind != "batch" and len(rows) in (0, size) and (sign := _divergence(state, [], is_local=False)):
+        return BatchFault(cause, f"This looks like divergence: {sign}. {_SLOW_DOWN}")
+    rows = rows if len(rows) < size or origin.kind == "batch" or size == 1 else []
+    repair = _repair(origin, math.nan, "that data")
+    fault = BatchFault(cause, "Repair or remove that data." if origin.kind == "batch" else repair)
+    if len(attempt.samples):
+        fault.samples = plain_indices([attempt.samples[row] for row in rows])
+    else:
+        fault.rows = [f"row {row} of batch {number}{f' on rank {state.rank}' * (state.world_size > 1)}" for row in rows]
+    if rows and (value := _first_bad_value(origin, attempt.batch, rows[0], size)):
+        fault.detail = f"{f'sample {fault.samples[0]}' if fault.samples else fault.rows[0]} has {value}"
+    return fault
+
+# %% ../../nbs/diagnosis/blame.ipynb #bccd9b3a
+def explain_batch(state: State, learner: Learner, updater: Updater, number: int) -> list[BatchFault]:
+    "Why the loss of `state.batch`, which is batch `number` of a validation, was not finite on some rank."
+    own = None
+    with state.world.alone() if learner.engine.mesh is None else nullcontext():
+        try:
+            own = _fault(state, learner, updater, number)
+        except Exception as error:  # an explanation that fails is no reason to lose the fit
+            if is_poisoned(error):
+                raise
+    faults = [fault for fault in state.world.gather("the cause of a NaN", own) if fault]
+    repair = "Look for a callback that changes the outputs or the loss, or for randomness in eval mode."
+    return faults or [BatchFault("a replay of the batch without callbacks did not show why", repair)]

@@ -5,33 +5,78 @@
 # %% ../../nbs/display/advice.ipynb #075b6b11
 from __future__ import annotations
 
+import math
+
+from ..core.history import ranked
 from ..core.view import View
 
 # %% auto #0
-__all__ = ['weights', 'how_to_resume', 'closing']
+__all__ = ['RESUME', 'how_to_resume', 'start_was_better', 'weights', 'closing']
+
+# %% ../../nbs/display/advice.ipynb #99a2ef9b
+RESUME = "the trainer's resume()"
+
+
+def _way_back(view: View, checkpoint: str, otherwise: str) -> str:
+    if view.is_launched or not checkpoint:
+        return otherwise
+    if view.names.trainer:
+        return f"{view.names.trainer}.restore({checkpoint}) brings them back."
+    return f"A trainer's restore() brings them back from {checkpoint}."
+
+
+def how_to_resume(view: View) -> str:
+    if view.is_launched:
+        return "With dir= and resume=True, launching again"
+    return view.names.resume or RESUME.capitalize()
+
+# %% ../../nbs/display/advice.ipynb #09e2ec60
+def _best_value(view: View) -> float | None:
+    series = view.history.get(view.monitor.key) if view.monitor else None
+    order = ranked(series, view.monitor.mode or "min") if series and view.monitor else []
+    return series[order[0]] if series and order else None
+
+
+def start_was_better(view: View) -> bool:
+    "Whether the weights that the fit began with are known to beat every validation that it has had."
+    if view.start is None or view.monitor is None or not view.history.get(view.monitor.key):
+        return False
+    if (best := _best_value(view)) is None:
+        return True
+    is_rounding = math.isclose(view.start.value, best, rel_tol=1e-6)  # as another batch size gives
+    return not is_rounding and ranked([best, view.start.value], view.monitor.mode or "min")[0] == 1
+
+
+def _worse_than_start(view: View) -> str:
+    assert view.start is not None and view.monitor is not None
+    start, best = view.start.value, _best_value(view)
+    digits = next((n for n in range(4, 9) if best is None or f"{start:.{n}g}" != f"{best:.{n}g}"), 9)
+    since = "was never finite" if best is None else f"{best:.{digits}g} at best"
+    values = f"{view.monitor.key} was {start:.{digits}g} with the weights of step {view.start.step:,}, and {since}"
+    way = _way_back(view, view.names.start, "To get them back, restore the checkpoint that this fit started from.")
+    return f"The start was better: {values} in this fit. {way}"
 
 # %% ../../nbs/display/advice.ipynb #cebc7f37
 def weights(view: View, holds: str = "The model now holds") -> str:
     "A sentence or two on the weights that the fit left in the model."
-    last, best = view.last_step, view.best_step()
+    last, best, is_worse = view.last_step, view.best_step(), start_was_better(view)
     said = {event["kind"]: event["message"].rstrip(".") for event in view.events[-20:] if event["step"] == last}
+    if "restore" in said and is_worse:
+        return f"{holds} {said['restore']}, counting only this fit. {_worse_than_start(view)}"
     if "restore" in said:
         return f"{holds} {said['restore']}."
     own = f"{holds} {said.get('average', 'the weights')} {'as of' if 'average' in said else 'of'} step {last:,}"
-    key = view.monitor.key if view.monitor else ""
+    if is_worse:
+        return f"{own}, the last. {_worse_than_start(view)}"
+    by = f"by {view.monitor.key if view.monitor else ''}{' in this fit' if view.first_step else ''}"
     if best is None or best == last:
-        return f"{own}, the last{'' if best is None else f' and the best by {key}'}."
+        return f"{own}, the last{'' if best is None else f' and the best {by}'}."
     epoch = view.history.point(view.best_row() or 0)["epoch"]
-    return (
-        f"{own}, the last. The best by {key} were those of epoch {epoch}, step {best:,}: "
-        "trainer.restore(run.best) brings them back."
-    )
+    way = _way_back(view, view.names.best, "This fit's Run has them as .best, which a trainer's restore() takes.")
+    way = "Their checkpoint was not kept." if best in view.names.lost else way
+    return f"{own}, the last. The best {by} were those of epoch {epoch}, step {best:,}. {way}"
 
-# %% ../../nbs/display/advice.ipynb #38e217a1
-def how_to_resume(view: View) -> str:
-    return "With dir= and resume=True, launching again" if view.is_launched else "trainer.resume()"
-
-
+# %% ../../nbs/display/advice.ipynb #fa6098ef
 def closing(view: View) -> str:
     if not view.settled and view.step != view.first_step:
         return "The fit ended in the middle of a step, so the model may hold a part of that step's changes."

@@ -21,6 +21,7 @@ from ..data.feed import STAND_IN, Feed
 from ..data.workers import plain_indices
 from .forward import call_model, target_of
 from .learner import Learner
+from .update import Updater
 
 # %% auto #0
 __all__ = ['measure', 'gather']
@@ -33,11 +34,12 @@ def measure(
     feed: Feed,
     metrics: Mapping[str, Any],
     give_up: Callable[[], bool] = bool,  # asked before each batch
+    on_nonfinite: Callable[[Updater, int], None] | None = None,  # told of a bad batch's number, while the state has it
 ) -> dict[str, float] | None:
     "The losses and metrics over all of `feed`, or `None` if it was given up. Call it inside `looking`."
     tally = Tally(metrics, state.model, state.device, state.world)
     with unchanged(*learner.modules, *feed.generators):
-        for loaded, samples in feed.whole():
+        for number, (loaded, samples) in enumerate(feed.whole()):
             if state.world.any("a validation", give_up()):
                 return None
             try:
@@ -46,6 +48,8 @@ def measure(
                     edited = updater.forward.prepare(state, hooks, loaded)
                     tally.add(updater.forward.run(state, hooks, None if edited else loaded), updater.prefix)
                 tally.fetch("loss")
+                if on_nonfinite and (bad := tally.bad_losses):
+                    on_nonfinite(next(each for each in learner.updaters.values() if each.loss_key in bad), number)
                 tally.commit()
             except TrainingError:
                 raise

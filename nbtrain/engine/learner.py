@@ -116,7 +116,7 @@ class Learner:
     def check_fits(self, saved: Mapping[str, Any]) -> None:
         "Refuse what this learner cannot take, before any of it is loaded."
         if not all(key in saved for key in ("model", "optimizers", "extra_state")):
-            raise ConfigError("This is not a checkpoint of a fit. For bare weights, use model.load_state_dict.")
+            raise ConfigError("This is not a checkpoint of a fit. For bare weights, use the model's load_state_dict.")
         check_model_state(self.model, saved["model"])
         if list(saved["optimizers"]) != list(self.optimizers):
             raise ConfigError(f"The checkpoint's phases are {list(saved['optimizers'])}, not {list(self.optimizers)}.")

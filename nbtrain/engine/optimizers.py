@@ -133,7 +133,7 @@ def check_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: Mapping
     if saved["kind"] != type(optimizer).__name__:
         raise ConfigError(
             f"The checkpoint's optimizer is {saved['kind']} and this trainer's is {type(optimizer).__name__}. "
-            'To take the weights alone: model.load_state_dict(checkpoint["model"]).'
+            'To take the weights alone, give the checkpoint\'s ["model"] to load_state_dict.'
         )
     here = set(_all_names(optimizer, model).values())
     if missing := [name for group in saved["param_groups"] for name in group["params"] if name not in here]:

@@ -66,7 +66,7 @@ def check_learned(learned: Learned, exempt: Mapping[tuple[str, str], int]) -> No
             tensor = next(each for *key, each in learned if key == [name, kind])
             raise NonFiniteError(
                 f"{what}, though the loss and gradients were finite.\n    {summarize(tensor)}\n"
-                "No checkpoint takes this state. Go back to an earlier one, if there is any, with "
-                f"trainer.restore(error.run.best or error.run.last), and {repair}.",
+                "No checkpoint takes this state. Restore an earlier one, if the error's .run has a .best or a .last, "
+                f"and {repair}.",
                 where=name,
             )

@@ -146,7 +146,7 @@ class Schedule:
         if not hasattr(self.scheduler, "step"):
             raise ConfigError(f"schedule= takes a torch scheduler or a function that makes one: {self.scheduler!r}.")
         if getattr(self.scheduler, "optimizer", optimizer) is not optimizer:
-            raise ConfigError("The scheduler belongs to another optimizer. Make it for trainer.optimizer.")
+            raise ConfigError("The scheduler belongs to another optimizer. Make it for the trainer's .optimizer.")
         if not self.is_made_here:
             self.base = _unscheduled(optimizer, resting)
             put_back(optimizer, _left_at.get(schedule, []))

@@ -6,23 +6,74 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..base.devices import peak_memory_mb
-from ..base.errors import warn
+from ..base.errors import counted, listed, warn
 from ..conditions import Condition
 from ..core.callback import Dispatcher
 from ..core.tally import Tally
 from ..data.feed import Feed
 from .evaluate import measure
 from .parts import Bookmark
+from .update import Updater
 
 # %% auto #0
-__all__ = ['Validation']
+__all__ = ['BatchFault', 'BadBatches', 'Validation']
+
+# %% ../../nbs/engine/validation.ipynb #1c7d14a3
+@dataclass
+class BatchFault:
+    "Why the loss of one batch of a validation was not finite."
+
+    cause: str
+    repair: str
+    samples: list[Any] = field(default_factory=list)  # data set indices
+    rows: list[str] = field(default_factory=list)  # their places in words, for data that has no indices
+    detail: str = ""  # what the first of them holds
+
+# %% ../../nbs/engine/validation.ipynb #c609a59b
+@dataclass
+class BadBatches:
+    "Collects the faults of one validation. All ranks have the same."
+
+    explain: Callable[[Updater, int], list[BatchFault]]
+    faults: list[BatchFault] = field(default_factory=list)
+    looked_into: int = 0
+    others: int = 0
+
+    def __call__(self, updater: Updater, number: int) -> None:
+        if self.looked_into >= 8 or not all(fault.samples or fault.rows for fault in self.faults):
+            self.others += 1
+        else:
+            self.looked_into += 1
+            self.faults += self.explain(updater, number)
+
+    def words(self) -> str:
+        "The cause, the samples and the repair, on one line."
+        if not self.faults:
+            return ""
+        first = next((fault for fault in self.faults if fault.samples or fault.rows), self.faults[0])
+        samples = sorted({repr(each): each for fault in self.faults for each in fault.samples}.values(), key=_in_order)
+        rows = [row for fault in self.faults for row in fault.rows]
+        if not samples and not rows:
+            return f": {first.cause}. No sample stands out. {first.repair}".rstrip(". ")
+        which = f"sample{'s' if samples[1:] else ''} {listed(samples)}" if samples else listed(rows)
+        detail = f" ({first.detail})" if first.detail else ""
+        more = f", and the loss of {counted(self.others, 'more batch')} is not finite" if self.others else ""
+        return f": {first.cause}, for {which} of the validation data{detail}{more}. {first.repair}".rstrip(". ")
+
+
+def _in_order(sample: Any) -> tuple[int, str]:
+    return (sample, "") if isinstance(sample, int) else (-1, repr(sample))
 
 # %% ../../nbs/engine/validation.ipynb #e142af98
+def _is_valid_loss(key: str) -> bool:
+    return key.startswith("valid/") and key.endswith("/loss")
+
+
 @dataclass(eq=False, repr=False)
 class Validation:
     "Validates on `feed`, whenever `when` is true."
@@ -33,6 +84,7 @@ class Validation:
     tally: Tally  # of the training
     hooks: Dispatcher
     bookmark: Bookmark
+    explain: Callable[[Updater, int], list[BatchFault]]
     since: tuple[float, int] = (0.0, 0)  # seconds and samples when the last row ended
 
     def run(self) -> None:
@@ -49,17 +101,39 @@ class Validation:
                 if must_finish:
                     state.lifecycle.unsettle()
                 self.hooks.fire("on_valid_begin", state)
+                bad = None if self._was_nonfinite() else BadBatches(self.explain)
                 values = measure(
-                    state, self.hooks, learner, self.feed, self.metrics, lambda: state.interrupted and not must_finish
+                    state,
+                    self.hooks,
+                    learner,
+                    self.feed,
+                    self.metrics,
+                    lambda: state.interrupted and not must_finish,
+                    bad,
                 )
                 if values is not None:
-                    self._add_row(values, seconds)
+                    self._add_row(values, seconds, bad)
                     self.hooks.fire("on_valid_end", state)
         finally:
             state.training = True
         self.since = (state.elapsed, self.since[1])
 
-    def _add_row(self, valid: Mapping[str, float], seconds: float) -> None:
+    def _was_nonfinite(self) -> bool:
+        "Whether the last validation had a loss that was not finite. The history knows, also after a resume."
+        history = self.bookmark.state.history
+        return any(not math.isfinite(series[-1]) for key, series in history.items() if _is_valid_loss(key))
+
+    def _report(self, values: Mapping[str, float], bad: BadBatches) -> None:
+        state = self.bookmark.state
+        if key := next((key for key in values if _is_valid_loss(key) and not math.isfinite(values[key])), None):
+            message = f"{key} is {values[key]}, so this validation cannot count as the best{bad.words()}."
+            said = [event["message"] for event in state.events if event["kind"] == "nonfinite"]
+            if message not in said:
+                state.note("nonfinite", message)
+            if not said:
+                warn(f"At step {state.step}, {message}", is_shown="events" in state.plan.shown)
+
+    def _add_row(self, valid: Mapping[str, float], seconds: float, bad: BadBatches | None = None) -> None:
         state, (since, samples) = self.bookmark.state, self.since
         values: dict[str, float] = {"epoch": state.epoch, "step": state.step}
         values |= {f"train/{key}": value for key, value in self._train_values().items()}
@@ -73,9 +147,8 @@ class Validation:
         for key, value in values.items():
             state.logs[key] = float(value)
             state.history.add(key, state.step, value)
-            if key.startswith("valid/") and key.endswith("/loss") and not math.isfinite(value):
-                state.note("nonfinite", f"{key} is {value}, so this validation cannot count as the best")
-                warn(f"At step {state.step}, {state.events[-1]['message']}.")
+        if bad is not None:
+            self._report(values, bad)
         self.tally.reset()
         state.lifecycle.validated_at, self.since = state.step, (state.elapsed, state.samples_seen)
         state.lifecycle.settle()

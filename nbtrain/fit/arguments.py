@@ -97,7 +97,7 @@ def checkpoint_of(given: Any) -> Mapping[str, Any]:
     checkpoint = load_checkpoint(checkpoint) if isinstance(checkpoint, str | os.PathLike) else checkpoint
     if not is_of_a_fit(checkpoint):
         raise ConfigError(
-            f"This {type(checkpoint).__name__} is not a checkpoint of a fit. (run.best is None without validation; for "
-            "bare weights, use model.load_state_dict.)"
+            f"This {type(checkpoint).__name__} is not a checkpoint of a fit. (A run's .best is None without "
+            "validation; for bare weights, use the model's load_state_dict.)"
         )
     return checkpoint

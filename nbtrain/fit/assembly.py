@@ -10,6 +10,7 @@ import itertools
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -22,7 +23,7 @@ from ..checkpoint.run_store import RunStore
 from ..checkpoint.saving import Checkpoints, Snapshots
 from ..conditions import Condition, Every
 from ..core.callback import Dispatcher, flatten
-from ..core.plan import Budget, Plan
+from ..core.plan import Budget, Plan, Start
 from ..core.progress import Progress
 from ..core.retention import Best
 from ..core.state import State
@@ -31,8 +32,9 @@ from ..core.view import Display
 from ..data import make_feed
 from ..data.feed import Feed
 from ..data.streams import ONE_SHOT
-from ..diagnosis.blame import Blame
+from ..diagnosis.blame import Blame, explain_batch
 from ..display import DisplayCallback, make_display
+from ..display.kernel import shell
 from ..display.text import Journal, fit_logger
 from ..engine.learner import Learner, LearnerServices
 from ..engine.loop import Loop, place_of
@@ -46,7 +48,7 @@ from .keys import KeyCheck
 from .settings import describe, settings_of_fit
 
 # %% auto #0
-__all__ = ['relays', 'Setup', 'Job', 'finite_feed', 'display_for', 'new_state', 'assemble']
+__all__ = ['relays', 'launchers', 'Setup', 'Job', 'finite_feed', 'display_for', 'new_state', 'assemble']
 
 # %% ../../nbs/fit/assembly.ipynb #b5af8e16
 @dataclass
@@ -81,6 +83,7 @@ class Job:
     number: int = 0
     first_step: int | None = None
     origin: tuple[int, int] = (0, 0)  # its `place_of`
+    to_beat: Start | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     memory: MemoryCheckpoints = field(default_factory=MemoryCheckpoints)
@@ -127,6 +130,15 @@ def _savers(setup: Setup, job: Job, theirs: Sequence[Any], plan: Plan) -> list[C
 
 # %% ../../nbs/fit/assembly.ipynb #783ed194
 relays: list[Callable[[str | bool], Display]] = []  # in a process that `launch` started, what makes its displays
+launchers: list[str] = []  # and whether it was started from a "notebook" or a "script"
+
+
+def _shown(progress: str | bool) -> tuple[str, ...]:
+    "Every display shows the events. Only a notebook's has the preflight's problems in full."
+    is_notebook = launchers[-1] == "notebook" if launchers else shell() is not None
+    if not progress:
+        return ()
+    return ("events", "preflight") if is_notebook and progress not in ("bar", "text") else ("events",)
 
 
 def display_for(setup: Setup, callbacks: Iterable[Any]) -> DisplayCallback | None:
@@ -195,6 +207,7 @@ def _plan(setup: Setup, job: Job) -> Plan:
         directions=directions_of(setup.metrics),
         accumulate=setup.accumulate,
         on_nonfinite=setup.on_nonfinite,
+        shown=_shown(setup.progress),
     )
 
 # %% ../../nbs/fit/assembly.ipynb #ece4d49b
@@ -203,9 +216,10 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
     plan, feed = _plan(setup, job), job.feed
     hooks = Dispatcher(_callbacks(setup, job, plan, learner.world.rank))
     state = new_state(plan, learner, carryover, hooks, feed.data)
-    if job.first_step is None:
+    if is_new := job.first_step is None:
         feed.active = feed.active and not feed.done and feed.consumed > 0  # else the epoch was the last fit's affair
         job.first_step, job.origin = state.step, place_of(state.epoch, feed)
+    assert job.first_step is not None
     progress, steps = state.lifecycle, job.budget.steps(feed.length, setup.accumulate, job.origin[1])
     progress.first_step, progress.origin = job.first_step, job.origin
     progress.total_steps = None if steps is None else job.first_step + steps
@@ -213,7 +227,8 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
     tally = Tally(setup.metrics if setup.train_metrics else {}, learner.model, learner.device, learner.world)
     step = Step(Transaction(state, learner, feed, tally), hooks, schedules, Blame(state, learner, hooks))
     when = job.valid_every if job.valid and job.valid_every is not None else Every(epochs=1)
-    validation = Validation(job.valid, when, setup.metrics, tally, hooks, Bookmark(state, learner, feed))
+    bookmark, explain = Bookmark(state, learner, feed), partial(explain_batch, state, learner)
+    validation = Validation(job.valid, when, setup.metrics, tally, hooks, bookmark, explain)
     loop = Loop(step, validation, DataIdentity(feed, job.valid, carryover.unstable))
     if not job.settings:
         given = {name: getattr(setup, name) for name in ("precision", "seed", "train_metrics", "monitor")}
@@ -222,4 +237,7 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
     if isinstance(job.lr, Mapping):  # as it was written, rather than by group
         job.settings["lr"] = describe(job.lr)
     state.settings = job.settings
+    if is_new and carryover.baseline:
+        job.to_beat = carryover.baseline.start_of(loop)
+    state.plan = replace(state.plan, data=loop.data.fingerprints, start=job.to_beat)
     return loop

@@ -15,6 +15,7 @@ from ..data import make_feed
 from ..data.feed import Feed
 from ..data.identity import differences, fingerprint
 from ..data.moving import moved
+from .baseline import Baseline
 
 # %% auto #0
 __all__ = ['Carryover']
@@ -31,6 +32,7 @@ class Carryover:
     streams: dict[str, Any] | None = None  # the random state that the next fit starts from
     drift: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # settings, before and after the last fit
     unstable: set[tuple[str, str]] = field(default_factory=set)  # see `DataIdentity`
+    baseline: Baseline | None = None
 
     def restore(self, saved: SavedFit) -> None:
         self.step, self.epoch = saved.step, saved.parts["progress"]["epoch"]

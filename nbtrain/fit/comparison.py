@@ -6,18 +6,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
-from ..base.errors import ConfigError, require
+from ..base.errors import ConfigError, listed, require, warn
 from ..core.history import ranked
 from ..core.view import View, view_of_run
 from ..display import page
 from ..display.charts import BLUR, Chart, curves_of, star_of, topics
-from ..display.pictures import MOST_CHARTS
 from ..display.summary import aligned, is_measure
-from .run import Run, load_run
+from .measures import Basis
+from .run import Run, basis_of, load_run
 from .settings import changes
 
 if TYPE_CHECKING:
@@ -46,12 +47,50 @@ def _cell(value: Any) -> str:
     return words if len(words) <= 80 else f"{words[:77]}..."
 
 
+def _cells(values: Sequence[Any]) -> list[str]:
+    "One setting's values, in full if they would look alike when cut short."
+    short, whole = [*map(_cell, values)], ["-" if value is None else str(value) for value in values]
+    return short if len(set(short)) == len(set(whole)) else whole
+
+
 def _names(runs: Sequence[Run]) -> list[str]:
     "A name for each run that no other has: two trainers both call their first `fit-1`."
     names = [run.name for run in runs]
     if len(set(names)) < len(names):
         names = [f"{run.dir.parent.name}/{run.name}" if run.dir else run.name for run in runs]
     return names if len(set(names)) == len(names) else [f"{name} #{n}" for n, name in enumerate(names, start=1)]
+
+# %% ../../nbs/fit/comparison.ipynb #24263079
+def _first_pair(runs: Mapping[str, Run], test: Callable[[Basis, Basis], Any]) -> tuple[str, Any]:
+    "The first two of `runs` for which `test` gives something true, and what it gives."
+    for (one, ours), (other, theirs) in combinations(runs.items(), 2):
+        if found := test(basis_of(ours), basis_of(theirs)):
+            return f"{one} and {other}", found
+    return "", None
+
+
+def _cautions(runs: Mapping[str, Run]) -> list[str]:
+    validated = {name: run for name, run in runs.items() if run.settings.get("validates")}
+    data, _ = _first_pair(validated, lambda one, other: one.has_same_data(other, "valid") is False)
+    loss, _ = _first_pair(runs, Basis.has_other_loss)
+    lines = [f"Warning: the validation data differs between {data}, so their valid/ values do not compare."]
+    lines = lines if data else []
+    return [*lines, f"Warning: the loss differs between {loss}, so their losses do not compare."] if loss else lines
+
+
+def _remarks(runs: Mapping[str, Run], are_settings_alike: bool) -> list[str]:
+    "What is to be said of the data, beside the table of settings."
+    other, _ = _first_pair(runs, lambda one, other: one.has_same_data(other, "train") is False)
+    lines = [f"The training data differs between {other}."] if other else []
+    if not are_settings_alike:
+        return lines
+    if lines or _cautions(runs):
+        return [*lines, "The other settings are the same."]
+    roles = ("train", "valid") if next(iter(runs.values())).settings.get("validates") else ("train",)
+    unknown, _ = _first_pair(runs, lambda one, other: not all(one.has_same_data(other, role) for role in roles))
+    if unknown and len({run.id for run in runs.values()}) > 1:
+        return [f"The settings are the same. The record does not tell whether {unknown} had the same data."]
+    return ["No setting differs."]
 
 # %% ../../nbs/fit/comparison.ipynb #f59ada46
 def _chart(views: Mapping[str, View], title: str, keys: Sequence[str]) -> Chart:
@@ -70,6 +109,9 @@ def _chart(views: Mapping[str, View], title: str, keys: Sequence[str]) -> Chart:
         chart.axis = "step   (solid: valid, dashed: train)"
     return chart
 
+# %% ../../nbs/fit/comparison.ipynb #fae21464
+_MOST_CHARTS = 9
+
 
 class Comparison:
     "Several runs side by side. It prints as text, and shows its plot too in a notebook."
@@ -85,7 +127,21 @@ class Comparison:
 
     @property
     def winner(self) -> Run | None:
-        "The run with the best validation, if all were judged by the same key."
+        "The run with the best validation, if all were judged by the same key. It warns if their values do not compare."
+        if (winner := self._winner()) is not None and (doubt := self._doubt()):
+            warn(doubt)
+        return winner
+
+    def _doubt(self) -> str:
+        monitor = next(iter(self.runs.values())).monitor
+        pair, what = _first_pair(self.runs, lambda one, other: monitor and one.obstacle(other, monitor.key))
+        return (
+            f"The winner by {monitor.key} may not be the best: {what} differs between {pair}."
+            if monitor and pair
+            else ""
+        )
+
+    def _winner(self) -> Run | None:
         runs, monitor = list(self.runs.values()), next(iter(self.runs.values())).monitor
         if monitor is None or any(run.monitor != monitor for run in runs):
             return None
@@ -100,7 +156,7 @@ class Comparison:
         "The runs' curves over each other, as a matplotlib figure."
         from nbtrain.display.plots import grid
 
-        chosen = list(topics(self._views.values(), keys).items())[: None if keys else MOST_CHARTS]
+        chosen = topics(self._views.values(), keys).items()
         return grid([_chart(self._views, title, own) for title, own in chosen]).save(file)
 
     def to_pandas(self) -> Any:
@@ -111,33 +167,55 @@ class Comparison:
         }
         return require("pandas", extra="pandas").DataFrame.from_dict(rows, orient="index").rename_axis("run")
 
-    def _tables(self) -> tuple[list[list[str]], list[list[str]]]:
-        keys, winner = list(dict.fromkeys(key for row in self.best.values() for key in row)), self.winner
+    def _tables(self, star: str) -> tuple[list[list[str]], list[list[str]]]:
+        rows = [*self.best.values(), *(filter(is_measure, view.history) for view in self._views.values())]
+        keys, winner = list(dict.fromkeys(key for row in rows for key in row)), self._winner()
+        if winner and winner.monitor:
+            star += f" {'highest' if winner.monitor.mode == 'max' else 'lowest'} {winner.monitor.key}"
         values = [
-            [name, *(_cell(row.get(key)) for key in keys), "★" * (self.runs[name] is winner)]
+            [name, *(_cell(row.get(key)) for key in keys), star if self.runs[name] is winner else ""]
             for name, row in self.best.items()
         ]
-        settings = [[path, *map(_cell, by_run.values())] for path, by_run in self.settings.items()]
+        settings = [[path, *_cells([*by_run.values()])] for path, by_run in self.settings.items()]
         return [["run", *keys, ""], *values], [["setting", *self.runs], *settings]
 
-    def __repr__(self) -> str:
-        values, settings = self._tables()
-        values = [[*row[:-1], "*" * len(row[-1])] for row in values]  # any terminal can print this star
-        return "\n".join([*aligned(values), "", *(aligned(settings) if self.settings else [_SAME])])
+    def _warnings(self) -> list[str]:
+        return _cautions(self.runs) or ([f"Warning: {doubt}"] if self._winner() and (doubt := self._doubt()) else [])
 
-    def _repr_html_(self) -> str:
-        values, settings = self._tables()
-        winner = next((number for number, row in enumerate(values[1:]) if row[-1]), None)
-        return page.card(
-            page.image(*self.plot().picture(), f"The curves of {', '.join(self.runs)}"),
-            page.table(values[0], values[1:], winner),
-            page.table(settings[0], settings[1:], kind="words") if self.settings else page.note(_SAME),
+    def _why_no_star(self) -> list[str]:
+        monitors = [run.monitor for run in self.runs.values()]
+        if self._winner() is not None or not any(monitors):
+            return []
+        if all(each == monitors[0] for each in monitors):
+            return ["No run is starred: none has a finite value of its monitor."]
+        by = dict.fromkeys(f"{each.key} ({each.mode})" if each else "nothing" for each in monitors)
+        return [f"No run is starred: they are not judged alike, but by {listed([*by])}."]
+
+    def __repr__(self) -> str:
+        values, settings = self._tables("*")  # any terminal can print this star
+        lines = [*aligned(values), *self._warnings(), *self._why_no_star(), ""]
+        return "\n".join(
+            [*lines, *(aligned(settings) if self.settings else []), *_remarks(self.runs, not self.settings)]
         )
 
+    def _repr_html_(self) -> str:
+        values, settings = self._tables("★")
+        winner = next((number for number, row in enumerate(values[1:]) if row[-1]), None)
+        charts, judged = topics(self._views.values()), {run.monitor.key for run in self.runs.values() if run.monitor}
+        drawn = sorted(charts, key=lambda title: judged.isdisjoint(charts[title]))[:_MOST_CHARTS]
+        left = [title for title in charts if title not in drawn]
+        picture = self.plot(*(title for title in charts if title in drawn)).picture()
+        return page.card(
+            page.image(*picture, f"The curves of {', '.join(self.runs)}"),
+            page.note(f"Not drawn: {', '.join(left)}. The comparison's plot() draws all charts.") if left else "",
+            page.table(values[0], values[1:], winner),
+            *(f"<p><b>{page.text(line)}</b></p>" for line in self._warnings()),
+            *map(page.note, self._why_no_star()),
+            page.table(settings[0], settings[1:], kind="words") if self.settings else "",
+            *map(page.note, _remarks(self.runs, not self.settings)),
+        )
 
-_SAME = "No setting differs."
-
-
+# %% ../../nbs/fit/comparison.ipynb #b043bab0
 def compare(*runs: Run | str | os.PathLike[str]) -> Comparison:
     "Set `runs` side by side. A folder stands for its last fit, and one list for the runs in it."
     given: Sequence[Any] = runs[0] if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs

@@ -19,13 +19,16 @@ from ..checkpoint.plain import encode
 from ..checkpoint.run_store import newest_of, tidy
 from ..core.callback import Dispatcher
 from ..core.state import State
+from ..display.advice import RESUME
 from ..engine.learner import Learner
 from ..engine.loop import Loop
 from ..engine.optimizers import set_rate
 from ..engine.schedules import put_back, settings_of
 from ..engine.signals import short_interrupt
 from .assembly import Job, Setup, assemble
+from .baseline import baseline_of
 from .carryover import Carryover
+from .naming import lost_steps, names_of_fit
 from .resuming import data_changes, meet
 from .run import Run, load_run
 from .running import load_callbacks, show_stored, take_on, train
@@ -96,6 +99,12 @@ class Fits:
         rng.restore(
             streams if self.world.size == 1 else {**rng.capture(), "owned": streams["owned"]}, learner.generators
         )
+        self.carryover.baseline = baseline_of(checkpoint, saved, learner.model, self.setup.monitor)
+
+    def name(self, loop: Loop, lost: tuple[int, ...] = ()) -> None:
+        "Tell the fit of `loop` what the user calls things."
+        plan = loop.state.plan
+        loop.state.plan = replace(plan, names=replace(names_of_fit(self.runs, plan), lost=lost))
 
     def keep(self, run: Run, job: Job, loop: Loop) -> None:
         self.runs[:] = [*(earlier for earlier in self.runs if earlier.id != run.id), run]
@@ -106,6 +115,13 @@ def _stored_report(state: State) -> Any:
     with suppress(CheckpointError):  # the record is about to be written afresh
         return state.dir and load_run(state.dir).preflight
     return None
+
+
+def _lost(state: State) -> tuple[int, ...]:
+    "The step of a stored fit's best, if only the memory of its process had that."
+    with suppress(CheckpointError):
+        return lost_steps(load_run(state.dir)) if state.dir and not state.rank else ()
+    return ()
 
 # %% ../../nbs/fit/fitting.ipynb #4d6d1e76
 class Fitter(Fits):
@@ -140,6 +156,7 @@ class Fitter(Fits):
             return self._run(loop, job, self.head, saved, in_new_trainer=saved is not None)
         self.keep(run := take_on(loop, self.setup, self.carryover, self.head, saved), job, loop)
         if not world.rank:
+            self.name(loop, lost_steps(run))
             show_stored(loop, self.setup)
         return run
 
@@ -193,6 +210,7 @@ class Fitter(Fits):
         return self._run(loop, job, run.parent, saved, in_new_trainer=False)
 
     def _run(self, loop: Loop, job: Job, parent: Run | None, saved: SavedFit | None, in_new_trainer: bool) -> Run:
+        self.name(loop, _lost(loop.state) if in_new_trainer else ())
         state, (run, is_terminated) = loop.state, train(loop, self.setup, self.carryover, parent, saved, in_new_trainer)
         cause = state.error.__cause__ if isinstance(state.error, WorkerError) else state.error
         if saved or state.step > state.first_step or not isinstance(cause, ConfigError | CheckpointError):
@@ -206,6 +224,7 @@ class Fitter(Fits):
         if is_terminated:
             raise SystemExit(128 + signal.SIGTERM)
         if state.interrupted:
-            advice = "Go on with trainer.resume()" + (", or with resume=True in a new process" if state.dir else "")
+            advice = f"Go on with {state.plan.names.resume or RESUME}"
+            advice += ", or with resume=True in a new process" if state.dir else ""
             raise short_interrupt(f"{run.name} {run.reason}. {advice if self.is_paused() else 'It had ended'}.", run)
         return run

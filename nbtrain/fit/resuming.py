@@ -68,7 +68,7 @@ def compare_fits(loop: Loop, saved: SavedFit, fit: Path, is_last: bool) -> bool:
         raise ConfigError(
             f"{fit} holds a different fit, so it cannot be resumed:{lines}\nPut these back to go on with it.{grown} "
             "To start again, use overwrite=True or another dir=; to carry on from its weights at a new rate, "
-            "use another dir= and fit(..., lr=..., start=load_checkpoint(old_dir))."
+            f"use another dir= and fit(..., lr=..., start={str(fit)!r})."
         )
     return has_grown
 

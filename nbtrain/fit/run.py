@@ -6,31 +6,35 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..base.errors import CheckpointError, counted, positive, require
 from ..checkpoint.disk import DiskCheckpoints
-from ..checkpoint.files import Checkpoint
+from ..checkpoint.files import Checkpoint, NotKept
 from ..checkpoint.record import read_facts, read_record
 from ..checkpoint.run_store import RunStore, has_record
 from ..checkpoint.saving import Store
 from ..core.history import History, ranked
+from ..core.plan import Start
 from ..core.retention import Best
+from ..core.state import State
 from ..core.view import view_of_run
 from ..display.advice import weights
 from ..display.kernel import publish, was_shown
 from ..display.pictures import overview, result_bundle
 from ..display.summary import ending, summarise
+from .measures import Basis
+from .naming import names_of_run
 from ..preflight.report import PreflightReport
 
 if TYPE_CHECKING:
     from nbtrain.display.plots import Plot
 
 # %% auto #0
-__all__ = ['Run', 'find_checkpoints', 'load_run']
+__all__ = ['Run', 'run_of', 'basis_of', 'find_checkpoints', 'load_run']
 
 # %% ../../nbs/fit/run.ipynb #ddaada8e
 class _Text(str):
@@ -59,6 +63,8 @@ class Run:
     preflight: PreflightReport | None = None  # its report, unless it was off
     dir: Path | None = None  # this fit's own folder, if the trainer has a `dir`
     id: str = ""  # tells this fit's checkpoints from any other's
+    _start: Start | None = field(default=None, init=False)
+    _data: Mapping[str, Any] | None = field(default=None, init=False)  # as in `Plan`
 
     def summary(self) -> str:
         "Each value's minimum and maximum with their epochs, and why the run ended."
@@ -84,6 +90,7 @@ class Run:
 
     def _bundle(self) -> dict[str, Any]:
         view = view_of_run(self)
+        view.names = names_of_run(self, self._start)
         return result_bundle(view, "" if self.status == "running" else weights(view, "The fit left the model with"))
 
     def _repr_html_(self) -> str:
@@ -96,14 +103,19 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {ending(view_of_run(self))}>"
 
+# %% ../../nbs/fit/run.ipynb #f421fada
+def run_of(state: State, parent: Run | None) -> Run:
+    "The record of the fit that has this `state`."
+    plan = state.plan
+    run = Run(plan.name, state.status, state.reason, state.history, plan.settings, monitor=plan.monitor, parent=parent)
+    run.preflight, run.dir, run.id, run._start, run._data = plan.preflight, plan.dir, plan.id, plan.start, plan.data
+    return run
+
+
+def basis_of(run: Run) -> Basis:
+    return Basis(run.settings, run._data or {})
+
 # %% ../../nbs/fit/run.ipynb #562c91a9
-class _NotKept(Checkpoint):
-    def _fetch(self) -> dict[str, Any]:
-        raise CheckpointError(
-            f"The best checkpoint, of step {self.step}, was not kept. Add Best(monitor) to Checkpoints(keep=...)."
-        )
-
-
 def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool) -> None:
     "Set `run.last` and `run.best` from `stores`. Of two checkpoints of one step, the later store's is the later."
     held = sorted(((entry, store) for store in stores for entry in store.entries), key=lambda pair: pair[0].step or 0)
@@ -116,7 +128,7 @@ def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool) -> Non
     if series and not keeps_best and (order := ranked(series, run.monitor.mode or "min")):
         step = series.steps[order[0]]
         if run.best is None or run.best.step != step:
-            run.best = _NotKept(None, step, None)
+            run.best = NotKept(None, step, None)
 
 # %% ../../nbs/fit/run.ipynb #c169598b
 def load_run(
@@ -139,7 +151,9 @@ def _load_fit(folder: Path) -> Run:
     facts, (history, events) = read_facts(folder), read_record(folder)
     run = Run(facts["name"], facts["status"], facts["reason"], history, facts["settings"], events)
     run.preflight = PreflightReport.from_dict(facts["preflight"]) if facts["preflight"] else None
-    run.dir, run.id = folder, facts["id"]
+    run.dir, run.id, run._data = folder, facts["id"], facts.get("data")
+    if start := facts.get("start"):
+        run._start = Start(**{each.name: start.get(each.name) for each in fields(Start)})
     run.monitor = facts["monitor"] and Best(facts["monitor"]["key"], mode=facts["monitor"]["mode"])
     if run.status == "running" and not is_running:
         run.status, run.reason = "interrupted", "its process ended without warning"

@@ -22,9 +22,10 @@ from ..engine.loop import Loop
 from ..engine.schedules import settings_of
 from ..engine.signals import deferred_signals
 from .assembly import Setup, display_for
+from .baseline import baseline_after
 from .carryover import Carryover
 from .resuming import warn_if_inexact, warn_if_outdated
-from .run import Run, find_checkpoints
+from .run import Run, find_checkpoints, run_of
 from .settings import drift_of
 
 # %% auto #0
@@ -39,14 +40,13 @@ def _hand_on(loop: Loop, setup: Setup, carryover: Carryover) -> None:
         learner.updaters[name].resting = settings_of(schedule.optimizer)
     carryover.step, carryover.epoch, carryover.feed, carryover.restored = state.step, state.epoch, loop.feed, None
     carryover.streams = None if setup.seed is None and state.world_size == 1 else rng.capture(learner.generators)
-    carryover.drift = drift_of(learner, state.settings)
+    carryover.drift, carryover.baseline = drift_of(learner, state.settings), baseline_after(loop)
 
 # %% ../../nbs/fit/running.ipynb #4b0ca90c
 @contextmanager
 def _recorded(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None) -> Iterator[Run]:
     state, plan = loop.state, loop.state.plan
-    run = Run(plan.name, state.status, state.reason, state.history, plan.settings, monitor=plan.monitor, parent=parent)
-    run.preflight, run.dir, run.id = plan.preflight, plan.dir, plan.id
+    run = run_of(state, parent)
     while parent is not None:
         state.parents, parent = [parent, *state.parents], parent.parent
     savers = [callback for callback in loop.hooks.callbacks.values() if isinstance(callback, Checkpoints)]

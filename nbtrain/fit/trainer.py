@@ -48,6 +48,7 @@ from nbtrain.fit.arguments import (
 )
 from .assembly import Job, Setup, finite_feed, new_state
 from .fitting import Fitter
+from .naming import member
 from .rate_finder import RateSweep, find_rate
 from .run import Run
 from .settings import describe
@@ -194,13 +195,14 @@ class Trainer:
     def _job(self, train: Any, valid: Any, budget: Budget, lr: Any, *others: Any) -> Job:
         last, world = self._fitter.job, self._learner.world
         if train is None and last is None:
-            raise ConfigError("The first fit needs training data: trainer.fit(train, valid, epochs=...).")
+            raise ConfigError("The first fit needs training data, as its first argument.")
         if train is None and last is not None:
             train, valid = last.feed.data, last.valid.data if valid is None and last.valid else valid
         feed = last.feed if last and last.feed.data is train else make_feed(train, "The training data", world)
         valid_feed = last.valid if last and last.valid and last.valid.data is valid else None
         if is_named_sets(valid):
-            raise ConfigError("A fit takes one validation set. For several, use trainer.evaluate({name: data, ...}).")
+            evaluate = member(self.runs, "evaluate")
+            raise ConfigError(f"A fit takes one validation set. For several, give the dict to {evaluate}.")
         if valid_feed is None and valid is not None:
             valid_feed = finite_feed(valid, "The validation data", world)
         self._follow_model()
@@ -236,7 +238,8 @@ class Trainer:
         stored = self.optimizer.param_groups[0]
         for key in sorted(self._asked - {"lr"} if has_rate else self._asked):
             if not self.runs and describe(asked.get(key)) != describe(stored.get(key)):
-                repair = "pass lr= to fit" if key == "lr" else "set it in trainer.optimizer.param_groups after restore"
+                groups = member(self.runs, "optimizer.param_groups")
+                repair = "pass lr= to fit" if key == "lr" else f"set it in {groups} after restore"
                 message = f"The checkpoint's {key}={stored.get(key)} replaces this trainer's {asked.get(key)}."
                 warn(f"{message} To use your own, {repair}.")
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..base.errors import ConfigError, RankFailure, headline
-from ..fit.assembly import relays
+from ..fit.assembly import launchers, relays
 from .relay import Relay
 from ..parallel.group import is_own
 from ..parallel.joining import group_of_job
@@ -45,7 +45,7 @@ def _packed(outcome: RankOutcome, rank: int) -> bytes:
     except Exception as error:
         if outcome.run is not None:
             return _packed(RankOutcome(None, outcome.failure, outcome.is_cause), rank)
-        advice = "Return a Run, numbers or whole tensors: the weights are in run.last['model']."
+        advice = "Return a Run, numbers or whole tensors: a Run has the weights, as .last['model']."
         refusal = ConfigError(
             f"The function ended well, but what it returned cannot be sent. {headline(error)}\n{advice}"
         )
@@ -58,6 +58,7 @@ def _work(folder: Path, rank: int) -> RankOutcome:
         group = group_of_job(dist.FileStore(str(folder / "store"), -1))
         function, arguments, cells, has_panels = pickle.loads((folder / "job").read_bytes())
         linecache.cache.update(cells)
+        launchers.append("notebook" if has_panels else "script")
         if not rank:
             relays.append(partial(Relay, folder / "view", has_panels))
         value = function(*arguments)

@@ -80,7 +80,7 @@ class PreflightContext:
     def prober(self) -> Probe:
         "`probe`; outside a trainer, the check is skipped."
         if self.probe is None:
-            raise CannotApply("This needs a model: use trainer.check.")
+            raise CannotApply("This needs a model: use a trainer's check().")
         return self.probe
 
     def unless(self, *causes: str) -> None:

@@ -116,6 +116,7 @@ class Gate:
             raise refusal(report)
         for result in report.problems:
             if (result.name, result.message) not in self._said and result.name != "exact_resume":  # the fit says that
-                warn(f"Preflight: {result}", PreflightWarning)
+                is_shown = self.is_on and "preflight" in loop.state.plan.shown
+                warn(f"Preflight: {result}", PreflightWarning, is_shown=is_shown)
                 self._said.add((result.name, result.message))
         return report if self.is_on else None

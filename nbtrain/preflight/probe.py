@@ -65,7 +65,7 @@ def _twin(updater: Updater) -> Updater:
 SECONDS = 8.0  # of running the model, after which further probes are skipped
 
 
-_SHARDED = "The model is sharded, so one rank cannot look at it. For this check, use trainer.check in one process."
+_SHARDED = "The model is sharded, so one rank cannot look at it. Use the trainer's check() in one process."
 
 
 class _HandsOff(DispatchMode):

@@ -151,7 +151,7 @@ def trial_losses(
     "Each phase's loss on `part`, before each of `steps` steps and after the last, or until it is down to `enough`."
     held = [each for updater in probe.updaters for each in probe.held_by(updater) if each.requires_grad]
     if sum(each.nbytes for each in held if is_dense(each)) > _LARGEST and scheduled:
-        raise CannotApply("The model is too large for trial steps. trainer.lr_find tries rates.")
+        raise CannotApply("The model is too large for trial steps. The trainer's lr_find() tries rates.")
     pairs = {updater: twins(probe, updater) for updater in probe.updaters}
     for updater, (optimizer, _) in () if scheduled else pairs.items():
         for group, base in zip(optimizer.param_groups, probe.loop.schedules[updater.name].base):
@@ -213,7 +213,7 @@ def learning_rate(data: Any, context: PreflightContext) -> CheckResult:
             return CheckResult.warning(
                 f"At a rate of {updater.rate:.3g}, the loss on one batch exploded in trial steps on it: {shown}.",
                 {"lr": updater.rate, "losses": losses.tolist()},
-                "Lower the rate (trainer.lr_find suggests one), or warm up to it.",
+                "Lower the rate (the trainer's lr_find() suggests one), or warm up to it.",
             )
     return CheckResult.passed(
         f"In trial steps on one batch, the loss went from {history[0, 0]:.3g} to {history[-1, 0]:.3g}."

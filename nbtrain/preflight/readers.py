@@ -74,7 +74,8 @@ def read(data: Any, as_batches: bool = False) -> Sample:
     if not hasattr(data, "__iter__") or isinstance(data, str):
         raise TypeError(f"The checks take rows, arrays, tables, data sets or loaders, not this {type(data).__name__}.")
     raise CannotApply(
-        "The data is a stream, and reading it might use it up. To check it, give trainer.check a list of a few batches."
+        "The data is a stream, and reading it might use it up. To check it, give the trainer's check() a list of a "
+        "few batches."
     )
 
 # %% ../../nbs/preflight/readers.ipynb #35358b2e
