@@ -8,7 +8,6 @@ from __future__ import annotations
 import dis
 import re
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -37,7 +36,7 @@ def _reassigned(frame: FrameType) -> set[str]:
     return {each.argval for each in code if each.offset > ahead and each.opname in ("STORE_NAME", "STORE_GLOBAL")}
 
 # %% ../../nbs/base/names.ipynb #f5d9bbd8
-_MOST, _WIDEST, _DEEPEST = 5000, 200, 3
+_MOST, _WIDEST, _DEEPEST = 20_000, 200, 3
 
 
 def _parts(thing: Any) -> Iterator[tuple[str, Any]]:
@@ -59,12 +58,11 @@ def find(is_wanted: Callable[[Any], bool], lasting: bool = False) -> tuple[str, 
     used, fleeting = (frame.f_code.co_names, _reassigned(frame) if lasting else ()) if frame else ((), ())
     names = [name for name in list(variables) if not re.fullmatch(r"_+\d*|_i+\d*|_[oid]h|In|Out|__\w+__", name)]
     names.sort(key=lambda name: name not in used)
-    queue, seen = deque((name, variables.get(name), 0) for name in names if name not in fleeting), set[int]()
-    while queue:
-        expression, thing, depth = queue.popleft()
+    queue, seen = [(name, variables.get(name), 0) for name in names if name not in fleeting], set[int]()
+    for expression, thing, depth in queue:  # which grows meanwhile
         if is_wanted(thing):
             return expression, thing
-        if depth < _DEEPEST and id(thing) not in seen and len(seen) < _MOST:
+        if depth < _DEEPEST and id(thing) not in seen and len(queue) < _MOST:
             seen.add(id(thing))
             parts = (each for each in _parts(thing) if type(each[1]) not in (str, int, float))
             queue.extend((expression + step, part, depth + 1) for step, part in parts)

@@ -5,9 +5,9 @@
 # %% ../../nbs/base/tracebacks.ipynb #97227606
 from __future__ import annotations
 
-import contextlib
 import re
 import sys
+import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -22,7 +22,9 @@ _HIDDEN = tuple(Path(str(sys.modules[name].__file__)).parent for name in ("nbtra
 
 
 def _is_users(file: str) -> bool:
-    return file != contextlib.__file__ and not any(map(Path(file).is_relative_to, _HIDDEN))
+    path = Path(file)
+    is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
+    return not is_standard and not any(map(path.is_relative_to, _HIDDEN))
 
 
 def users_frames(errors: Sequence[BaseException]) -> TracebackType | None:
@@ -79,4 +81,4 @@ def rendered(error: BaseException, message: str) -> list[str]:
         lines += ["\nThat led to this error:\n"] if lines else []
         alone = Exception("\n".join([words, *_notes(errors)]))  # with no cause for IPython to follow
         lines += formatter.structured_traceback(type(errors[0]), alone, users_frames(errors), tb_offset=0)
-    return lines
+    return [line.replace("***failed resolving arguments***", "...") for line in lines]  # the frames were released

@@ -22,7 +22,7 @@ from ..base.world import World
 from .metric_state import load_metric_state, metric_state, syncs_itself
 
 # %% auto #0
-__all__ = ['Result', 'scalar', 'is_object', 'named_metrics', 'directions_of', 'Tally']
+__all__ = ['Result', 'scalar', 'is_object', 'named_metrics', 'directions_of', 'Tally', 'bad_losses']
 
 # %% ../../nbs/core/tally.ipynb #f5c6b1dc
 @dataclass(slots=True)
@@ -157,11 +157,6 @@ class Tally:
         "Whether a loss is waiting to be committed."
         return any(row[0].rpartition("/")[2] == "loss" for row in self._rows)
 
-    @property
-    def bad_losses(self) -> set[str]:
-        "The keys of the losses that have been fetched and are not finite."
-        return {key for key, value, *_ in self._rows if not math.isfinite(value) and key.rpartition("/")[2] == "loss"}
-
     def add(self, result: Result, prefix: str = "") -> None:
         "Take in one batch."
         if result.weight:
@@ -254,3 +249,8 @@ class Tally:
             load_metric_state(self._object(*self._split(key)), saved, self.device)
             if state.get("is_borrowed") and syncs_itself(self.objects[key]):  # or it would be counted twice
                 self.objects[key].reset()
+
+# %% ../../nbs/core/tally.ipynb #3842b3fa
+def bad_losses(tally: Tally) -> set[str]:
+    "The keys of the losses that `tally` has fetched and that are not finite."
+    return {key for key, value, *_ in tally._rows if not math.isfinite(value) and key.rpartition("/")[2] == "loss"}

@@ -16,7 +16,7 @@ from ..base.preserve import unchanged
 from ..base.tree import batch_size, join, map_leaves, to_cpu
 from ..core.callback import Dispatcher
 from ..core.state import State
-from ..core.tally import Tally
+from ..core.tally import Tally, bad_losses
 from ..data.feed import STAND_IN, Feed
 from ..data.workers import plain_indices
 from .forward import call_model, target_of
@@ -48,7 +48,7 @@ def measure(
                     edited = updater.forward.prepare(state, hooks, loaded)
                     tally.add(updater.forward.run(state, hooks, None if edited else loaded), updater.prefix)
                 tally.fetch("loss")
-                if on_nonfinite and (bad := tally.bad_losses):
+                if on_nonfinite and (bad := bad_losses(tally)):
                     on_nonfinite(next(each for each in learner.updaters.values() if each.loss_key in bad), number)
                 tally.commit()
             except TrainingError:

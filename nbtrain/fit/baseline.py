@@ -6,11 +6,11 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -35,8 +35,11 @@ def _value_at(step: int, history: History, events: Sequence[Mapping[str, Any]], 
 
 
 def _checksum(model: nn.Module) -> int:
+    "Of a sample of each weight and buffer, to tell whether they were changed between two fits."
     tensors = (local(each.detach()) for each in (*model.parameters(), *model.buffers()) if not is_lazy(each))
-    return zlib.crc32(repr([digest(each) for each in tensors if each.is_floating_point()]).encode())
+    plain = (each for each in tensors if type(each) is torch.Tensor and each.layout == torch.strided)
+    floats = (each for each in plain if each.is_floating_point() and not (each.is_nested or each.is_meta))
+    return hash(tuple(digest(each.flatten()[:: each.numel() // 256 + 1].float().cpu()) for each in floats))
 
 # %% ../../nbs/fit/baseline.ipynb #4242fa8b
 @dataclass(frozen=True)
