@@ -16,6 +16,7 @@ import numpy as np
 from ..base.errors import ConfigError, suggest
 from ..core.view import View
 from .digest import Digest, is_rate
+from .summary import best_label
 from .thinning import between, smooth, thin
 
 # %% auto #0
@@ -71,6 +72,7 @@ class Chart:
     curves: list[Curve] = field(default_factory=list)
     marks: dict[str, list[float]] = field(default_factory=dict)
     stars: list[tuple[float, float, int]] = field(default_factory=list)  # the step, value and color of a best
+    star_label: str = field(default="best", kw_only=True)
     span: tuple[float, float] | None = None  # of the steps
     axis: str = "step"
     is_log: bool = False  # whether that axis is logarithmic
@@ -135,6 +137,7 @@ def chart_of(view: View, title: str, keys: Sequence[str], first: float = 0, dige
     "The chart of `keys` from step `first` on. A `digest` must have read `view`."
     digest, (start, last) = digest or Digest(view), (span := (max(first, view.origin), view.last_step))
     chart = Chart("learning rate" if title == "lr" else title, marks=digest.marks(start, last + 1), span=span)
+    chart.star_label = best_label(view)
     for key, (color, label) in labelled(keys).items():
         own = []
         for number, each in enumerate([*view.earlier, view]):

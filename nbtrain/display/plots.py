@@ -100,7 +100,7 @@ def draw(axes: Axes, chart: Chart, inches: float) -> dict[str, Any]:
             axes.add_artist(Polygon(np.column_stack([curve.x, y]), joinstyle="round", **style))
     for step, value, color in chart.stars:
         star: Any = {"color": ink_of(color), "markersize": 10, "markeredgewidth": 0}
-        entries["best"] = axes.plot([step], [value], "*", clip_on=False, **star)[0]
+        entries[chart.star_label] = axes.plot([step], [value], "*", clip_on=False, **star)[0]
     for kind, steps in chart.marks.items():
         x, (ink, sign) = np.array(steps), mark_of(kind)
         edge: Any = {"transform": axes.get_xaxis_transform(), "color": ink}

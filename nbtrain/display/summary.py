@@ -13,7 +13,8 @@ from ..core.history import History, ranked
 from ..core.view import View
 
 # %% auto #0
-__all__ = ['duration', 'is_measure', 'point_line', 'work_done', 'ending', 'EventCount', 'event_lines', 'aligned', 'summarise']
+__all__ = ['duration', 'is_measure', 'best_label', 'point_line', 'work_done', 'ending', 'EventCount', 'event_lines', 'aligned',
+           'summarise']
 
 # %% ../../nbs/display/summary.ipynb #8823bcbf
 def duration(seconds: float) -> str:
@@ -27,6 +28,11 @@ def duration(seconds: float) -> str:
 def is_measure(key: str) -> bool:
     "Whether `key` is a loss, a metric or a logged value, rather than a counter or a timing."
     return key not in ("epoch", "step") and not key.startswith(("step/", "time/", "memory/"))
+
+
+def best_label(view: View) -> str:
+    "What the star is called. The fit that this one continues may have had a better validation."
+    return "best of this fit" if view.first_step or view.start else "best"
 
 
 def point_line(point: Mapping[str, float]) -> str:

@@ -116,7 +116,7 @@ def _strips(frame: _Frame, readings: Mapping[int, str], is_live: bool) -> str:
 def _caption(chart: Chart, frame: _Frame, remark: str) -> str:
     keys = {curve.label: (ink_of(curve.color), "━") for curve in chart.curves if curve.label}
     if chart.stars:
-        keys["best"] = ink_of(chart.stars[0][2]), "★"
+        keys[chart.star_label] = ink_of(chart.stars[0][2]), "★"
     keys |= {kind: mark_of(kind) for kind in chart.marks}
     legend = "".join(
         f' <span class="key"><span style="color:{ink}">{sign}</span> {page.text(short(label))}</span>'

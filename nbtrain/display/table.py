@@ -15,7 +15,7 @@ from ..base.errors import counted, listed
 from ..core.history import Series
 from ..core.view import View
 from . import page
-from .summary import duration, is_measure
+from .summary import best_label, duration, is_measure
 
 # %% auto #0
 __all__ = ['MOST_COLUMNS', 'columns', 'left_out', 'cells', 'row_of', 'best_line', 'validations', 'GrowingTable']
@@ -71,9 +71,9 @@ def _header(keys: Sequence[str]) -> list[str]:
     return ["epoch", "step", *keys[:MOST_COLUMNS], "time", ""]
 
 
-def _body(rows: Sequence[str], start: int, best: int | None) -> str:
+def _body(view: View, rows: Sequence[str], start: int, best: int | None) -> str:
     return "".join(
-        page.row(f"{each}<td>★ best</td>", True) if index == best else f"<tr>{each}<td></td></tr>"
+        page.row(f"{each}<td>★ {best_label(view)}</td>", True) if index == best else f"<tr>{each}<td></td></tr>"
         for index, each in enumerate(rows, start)
     )
 
@@ -85,7 +85,10 @@ def row_of(view: View, step: int | None) -> int | None:
 
 def best_line(view: View, best: tuple[int, float] | None) -> list[str]:
     "What the star stands for, since its row may be out of sight."
-    return [f"★ best by {view.monitor.key}: {best[1]:.4g}, at step {best[0]:,}"] if best and view.monitor else []
+    if best is None or view.monitor is None:
+        return []
+    start = f" It started from {view.start.value:.4g}." if view.start else ""
+    return [f"★ {best_label(view)} by {view.monitor.key}: {best[1]:.4g}, at step {best[0]:,}.{start}"]
 
 # %% ../../nbs/display/table.ipynb #3b2dc3ae
 def validations(view: View, most: int, best_step: int | None) -> str:
@@ -93,10 +96,10 @@ def validations(view: View, most: int, best_step: int | None) -> str:
     if not (count := view.rows):
         return ""
     keys, start, best = columns(view), max(0, count - most), row_of(view, best_step)
-    body = _body(cells(view, keys, start, count), start, best)
+    body = _body(view, cells(view, keys, start, count), start, best)
     if best is not None and best < start:
         gap = page.row(f"<td>⋮</td>{'<td></td>' * (len(_header(keys)) - 1)}") if best + 1 < start else ""
-        body = _body(cells(view, keys, best, best + 1), best, best) + gap + body
+        body = _body(view, cells(view, keys, best, best + 1), best, best) + gap + body
     return page.framed("".join(f"<th>{page.text(key)}</th>" for key in _header(keys)), body)
 
 # %% ../../nbs/display/table.ipynb #8b004d53
@@ -124,7 +127,7 @@ class GrowingTable:
             return {}
         if (keys := columns(view)) != self._keys or not self.head:
             self._keys, self._blocks = keys, [_Block(0, [])]
-            widths = [8, 11, *(max(10, len(key)) + 1 for key in keys[:MOST_COLUMNS]), 12, 8]
+            widths = [8, 11, *(max(10, len(key)) + 1 for key in keys[:MOST_COLUMNS]), 12, len(best_label(view)) + 4]
             self._widths = sum(widths), "".join(f'<col style="width:{width}ch">' for width in widths)
             self.head = self._framed(page.row("".join(f"<th>{page.text(key)}</th>" for key in _header(keys))))
         if count - self._blocks[0].start > self.MOST_ROWS:
@@ -135,7 +138,7 @@ class GrowingTable:
         for block in self._blocks:
             own = best if best is not None and 0 <= best - block.start < len(block.rows) else None
             if not block.html or own != block.best:
-                block.best, block.html = own, self._framed(_body(block.rows, block.start, own))
+                block.best, block.html = own, self._framed(_body(view, block.rows, block.start, own))
         self.note = left_out(keys, self._blocks[0].start)
         return {block.start: block.html for block in self._blocks}
 
