@@ -6,6 +6,7 @@ import time
 from dataclasses import astuple
 
 from benchmarks.figures import Section, table
+from benchmarks.freshness import freshness
 from benchmarks.importing import importing
 from benchmarks.live import live
 from benchmarks.long_run import long_run
@@ -16,7 +17,9 @@ from benchmarks.steps import compiled, defaults, like
 from nbtrain.base.devices import pick_device
 from nbtrain.base.errors import ConfigError
 
-PARTS = {part.__name__: part for part in (defaults, like, compiled, live, saving, resuming, importing, long_run)}
+PARTS = {
+    part.__name__: part for part in (defaults, like, compiled, live, freshness, saving, resuming, importing, long_run)
+}
 
 
 def count(text: str) -> int:

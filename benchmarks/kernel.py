@@ -12,9 +12,13 @@ from benchmarks.setting import ROOT, Setting
 
 
 @contextmanager
-def kernel(setting: Setting) -> Iterator[Callable[..., Any]]:
+def kernel(setting: Setting, listen: Callable[[dict[str, Any]], object] = bool) -> Iterator[Callable[..., Any]]:
     """A fresh kernel, as `call(function, *arguments)`. The function gets `setting` first, and returns plain data."""
     manager, client = start_new_kernel(kernel_name="python3", cwd=str(ROOT), extra_arguments=["--log-level=ERROR"])
+
+    def hear(message: dict[str, Any]) -> None:
+        _complain(message)
+        listen(message)
 
     def call(function: Callable[..., Any], *arguments: Any) -> Any:
         code = (
@@ -23,7 +27,7 @@ def kernel(setting: Setting) -> Iterator[Callable[..., Any]]:
             f"{setting!r}.apply(); answer = json.dumps({function.__name__}({setting!r}, *{arguments!r}))"
         )
         asked = {"answer": "answer"}
-        reply = client.execute_interactive(code, user_expressions=asked, output_hook=_complain)["content"]
+        reply = client.execute_interactive(code, user_expressions=asked, output_hook=hear)["content"]
         if reply["status"] != "ok":
             raise RuntimeError("\n".join(reply["traceback"]))
         return json.loads(ast.literal_eval(reply["user_expressions"]["answer"]["data"]["text/plain"]))

@@ -50,10 +50,10 @@ def live(setting: Setting) -> Section:
         for name, own in costs.items()
     ]
     text = table(("View", "Seconds a fit", "µs a step", "Fixed cost, ms"), rows)
-    text += f"\n\nA kernel's first view takes {first:.1f} s more, to import matplotlib and ipywidgets."
+    text += f"\n\nA kernel's first view takes {first:.2f} s more, to import ipywidgets."
     what = "Live view on, against off"
     targets = [
-        Target.at_most(f"{what}: per step", 1.05, step),
-        Target.at_most(f"{what}: a whole fit of {epochs * MLP_64.batches:,} steps, not a kernel's first", 1.05, whole),
+        Target.at_most(f"{what}: per step", 1.02, step),
+        Target.at_most(f"{what}: a whole fit of {epochs * MLP_64.batches:,} steps, not a kernel's first", 1.02, whole),
     ]
     return Section("The live view", text, targets)

@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import loops, workloads
 from benchmarks.figures import Spread, Target, interleaved, paired, table
+from benchmarks.freshness import lags
 from benchmarks.importing import HEAVY, import_once
 from benchmarks.resuming import resumed
 from benchmarks.setting import Setting
@@ -20,6 +21,11 @@ def test_ratios_are_taken_round_by_round():
     assert f"{Spread.of([0.5]):.1f}" == "0.5 (0.5 to 0.5)"
     with pytest.raises(ValueError, match="shorter"):
         paired([1, 2], [1])
+
+
+def test_a_step_s_lag_lasts_until_a_tab_has_reached_it():
+    recorded, shown = [(1, 10), (2, 11), (3, 12), (4, 13)], [(2, 11.5), (1, 12), (2, 12.5), (99, 20)]
+    assert lags(recorded, shown).tolist() == [1.5, 0.5, 8, 7]
 
 
 def test_rounds_alternate():

@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import nbformat
+import psutil
 import pytest
 
 from nbtrain import load_run
@@ -238,7 +239,7 @@ def test_fits_are_paused_resumed_saved_and_lost(tmp_path):
     cells += [
         "Trainer(toy_model(), F.cross_entropy, callbacks=[Notes()], progress='html').fit(train, valid, epochs=9999)"
     ]
-    cells += ["trainer.fit(epochs=100_000)"]
+    cells += ["with open('pid', 'w') as file:\n    file.write(str(os.getpid()))\ntrainer.fit(epochs=100_000)"]
     with notebook(tmp_path, *cells) as (lab, expect):
         lab.run(0)
         changes(expect, fit := lab.run(1))
@@ -268,7 +269,8 @@ def test_fits_are_paused_resumed_saved_and_lost(tmp_path):
         assert "widget-view" not in (tmp_path / "fit.ipynb").read_text(encoding="utf8")
         (tmp_path / "enough").unlink()
         changes(expect, lost := lab.run(4))
-        lab.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        psutil.Process(int((tmp_path / "pid").read_text())).kill()  # as when it runs out of memory
+        lab.page.locator(".jp-Dialog button.jp-mod-accept").click()
         expect(lost.locator(".tag:visible")).to_contain_text(["last seen"])
         expect(lost.get_by_text("steps/s")).to_be_hidden()
         lab.shoot("lost", 4)

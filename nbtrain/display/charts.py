@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -32,7 +32,7 @@ def _topic(key: str) -> tuple[int, str] | None:
     return (3, "lr") if is_rate(key) else (0 if name.rpartition("/")[2] == "loss" else 2, name)
 
 
-def topics(views: Sequence[View], asked: Sequence[str] = ()) -> dict[str, list[str]]:
+def topics(views: Collection[View], asked: Sequence[str] = ()) -> dict[str, list[str]]:
     "The keys on each chart, by its title: all charts, or those `asked` for by title or by key."
     keys = dict.fromkeys(key for view in views for key in view.history)
     monitored = [_topic(view.monitor.key) for view in views if view.monitor]

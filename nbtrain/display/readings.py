@@ -49,7 +49,7 @@ def readings_of(view: View, keys: Sequence[str], chart: Chart, most: int) -> dic
             drawn.append((short(label or chart.title), parts))
     by_size = sorted((parts for _, parts in drawn), key=lambda parts: sum(stop for _, stop in parts))
     wanted = [star[0] for star in chart.stars] + (_spike(by_size[-1], chart, first, last) if drawn else [])
-    width, chosen = max(1, last - first) / most, {}
+    width, chosen = max(1, last - first) / most, dict[int, int]()
     for parts in by_size:
         wanted += [_nearest(parts, last - cell * width)[0] for cell in range(most + 1)]
     for step in wanted:

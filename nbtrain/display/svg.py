@@ -24,7 +24,8 @@ class _Frame:
     "Where a chart's steps and values lie, from 0 at the top left to 1."
 
     def __init__(self, chart: Chart) -> None:
-        self.first, self.last = chart.span or (0, 1)
+        first, last = chart.span or (0.0, 1.0)
+        self.first, self.last = first, last
         self.steps = max(self.last - self.first, 1)
         self.low, self.high, self.is_log = value_axis(chart)
 
