@@ -20,12 +20,16 @@ from .thinning import between
 __all__ = ['readings_of']
 
 # %% ../../nbs/display/readings.ipynb #77f096e4
-def _nearest(parts: Sequence[tuple[Series, int]], step: float) -> tuple[int, float]:
-    series, stop = next((part for part in parts if part[0].steps[part[1] - 1] >= step), parts[-1])
-    index = min(bisect_left(series.steps, step, 0, stop), stop - 1)
-    if index and step - series.steps[index - 1] < series.steps[index] - step:
-        index -= 1
-    return series.steps[index], series.values[index]
+def _nearest(parts: Sequence[tuple[Series, int]], wanted: Sequence[float]) -> list[tuple[int, float]]:
+    "The recorded step and value that are nearest to each of `wanted`, which rise."
+    found: list[tuple[int, float]] = []
+    for number, (series, stop) in enumerate(parts, 1):
+        steps, values, index = series.steps, series.values, 0
+        for step in wanted[len(found) : None if number == len(parts) else bisect_right(wanted, steps[stop - 1])]:
+            index = bisect_left(steps, step, index, stop - 1)
+            near = index - 1 if index and step - steps[index - 1] < steps[index] - step else index
+            found.append((steps[near], values[near]))
+    return found
 
 
 def _spike(parts: Sequence[tuple[Series, int]], chart: Chart, first: float, last: float) -> list[int]:
@@ -50,16 +54,15 @@ def readings_of(view: View, keys: Sequence[str], chart: Chart, most: int) -> dic
     by_size = sorted((parts for _, parts in drawn), key=lambda parts: sum(stop for _, stop in parts))
     wanted = [star[0] for star in chart.stars] + (_spike(by_size[-1], chart, first, last) if drawn else [])
     width, chosen = max(1, last - first) / most, dict[int, int]()
+    cells = [last - cell * width for cell in range(most, -1, -1)]
     for parts in by_size:
-        wanted += [_nearest(parts, last - cell * width)[0] for cell in range(most + 1)]
-    for step in wanted:
+        wanted += [step for step, _ in reversed(_nearest(parts, cells))]
+    for step in dict.fromkeys(wanted):
         if first <= step <= last:
             chosen.setdefault(round((step - first) / width), int(step))
-    readings = {}
-    for step in sorted(chosen.values()):
-        lines = [f"step {step:,}"]
-        for label, parts in drawn:
-            at, value = _nearest(parts, step)
-            lines.append(f"{label} {value:.4g}" if at == step else f"{label} {value:.4g} (step {at:,})")
-        readings[step] = "\n".join(lines)
-    return readings
+    steps = sorted(chosen.values())
+    lines = [[f"step {step:,}" for step in steps]]
+    for label, parts in drawn:
+        found = zip(steps, _nearest(parts, steps))
+        lines.append([f"{label} {y:.4g}" if at == x else f"{label} {y:.4g} (step {at:,})" for x, (at, y) in found])
+    return dict(zip(steps, map("\n".join, zip(*lines))))
