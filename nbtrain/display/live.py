@@ -31,7 +31,7 @@ __all__ = ['Live']
 class Live(StaticResult):
     "Shows the running fit, and then its result in the same place."
 
-    GAP = 0.5  # seconds between two refreshes
+    GAP = 0.65  # seconds between two refreshes
     SHARE, PANELS_SHARE = 0.015, 0.005  # of the fit's time
 
     def __init__(self) -> None:
