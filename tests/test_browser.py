@@ -282,7 +282,7 @@ def test_fits_are_paused_resumed_saved_and_lost(tmp_path):
             expect(lab.output(number).locator("img[alt=loss]")).not_to_have_js_property("naturalWidth", 0)
             expect(lab.output(number)).to_contain_text("The model now holds the weights of step")
         expect(lab.output(2)).to_contain_text("stopped by Notes")
-        expect(lab.output(2).locator("pre")).to_contain_text("<b>seen</b> $x$")
+        expect(lab.output(2).locator(".nbt pre")).to_contain_text("<b>seen</b> $x$")
         lab.shoot("reopened", 2)
 
     command = [sys.executable, "-m", "nbconvert", "--to", "html", "--stdout", tmp_path / "fit.ipynb"]

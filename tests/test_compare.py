@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from nbtrain import Batches, ConfigError, DebugCallback, EarlyStopping, Trainer, accuracy, compare, load_run
+from nbtrain import Batches, Callback, ConfigError, DebugCallback, EarlyStopping, Trainer, accuracy, compare, load_run
 from nbtrain.testing import toy_data, toy_model
 
 TRAIN, VALID = Batches(*toy_data(), batch_size=32, shuffle=True), Batches(*toy_data(seed=1), batch_size=None)
@@ -72,7 +72,7 @@ def test_the_star_says_what_it_is_for(monitor, words):
 
 def test_it_says_why_no_run_is_starred():
     for form in both_forms(compare(fit(), fit(monitor="valid/acc"))):
-        assert "not judged alike, but by valid/loss (min), valid/acc (max)" in form
+        assert re.search(r"monitors differ: .* has valid/loss \(min\); .* has valid/acc \(max\)", form)
 
 
 def rebatched(size, seed=1):
@@ -85,6 +85,7 @@ def rebatched(size, seed=1):
         ({}, {"valid": Batches(*toy_data(seed=2), batch_size=None)}, "validation data"),
         ({}, {"valid": DataLoader(TensorDataset(*toy_data(50, seed=1)), 8)}, "validation data"),
         ({"valid": rebatched(32)}, {"valid": rebatched(32, seed=2)}, "validation data"),
+        ({}, {"valid": DataLoader(TensorDataset(*toy_data(seed=1)), 64, drop_last=True)}, "validation data"),
         ({"valid": [toy_data(50, seed=1)]}, {"valid": [toy_data(60, seed=1)]}, "validation data"),
         ({}, {"loss": nn.CrossEntropyLoss(label_smoothing=0.2)}, "loss"),
         ({"loss": lambda a, b: F.cross_entropy(a, b)}, {"loss": lambda a, b: 2 * F.cross_entropy(a, b)}, "loss"),
@@ -104,6 +105,7 @@ def test_values_that_do_not_compare_get_a_warning(one, other, what, tmp_path):
     [
         ({}, {"valid": Batches(*toy_data(seed=1), batch_size=7, shuffle=True)}),
         ({}, {"valid": DataLoader(TensorDataset(*toy_data(seed=1)), 8)}),
+        ({}, {"valid": DataLoader(TensorDataset(*toy_data(seed=1)), 32, drop_last=True)}),
         ({}, {"valid": rebatched(32)}),
         ({"valid": rebatched(32)}, {"valid": rebatched(40)}),
         ({}, {"loss": nn.CrossEntropyLoss()}),
@@ -114,6 +116,57 @@ def test_the_same_thing_in_another_form_gets_none(one, other):
     comparison = compare(fit(**one), fit(**other))
     with warnings.catch_warnings(action="error"):
         assert "Warning" not in repr(comparison) and comparison.winner
+
+
+def notebook(code, space=None):
+    "The globals after a cell."
+    space = space or {"__name__": "__main__", "F": F, "nn": nn, "torch": torch, "Callback": Callback}
+    exec(compile(code, "cell", "exec"), space)
+    return space
+
+
+@pytest.mark.parametrize(
+    ("setup", "smoothing", "edit", "name"),
+    [
+        ("S = 0.0", "S", "S = 0.25", "S"),
+        ("cfg = {'s': 0.0}", "cfg['s']", "cfg['s'] = 0.25", "cfg.s"),
+        ("class CFG: s = 0.0", "CFG.s", "CFG.s = 0.25", "CFG.s"),
+        ("from argparse import Namespace; args = Namespace(s=0.0)", "args.s", "args.s = 0.25", "args.s"),
+        ("def helper(): return 0.0", "helper()", "def helper(): return 0.25", "helper"),
+        ("S = 0.0\nhelper = lambda: S", "helper()", "S = 0.25", "S"),
+        ("W = torch.zeros(3)", "float(W[1])", "W[1] = 0.25", "W"),
+        ("crit = nn.CrossEntropyLoss()", "crit.label_smoothing", "crit.label_smoothing = 0.25", "crit"),
+    ],
+)
+def test_a_loss_is_also_what_it_reads(setup, smoothing, edit, name, tmp_path):
+    space = notebook(f"{setup}\ndef loss(a, b): return F.cross_entropy(a, b, label_smoothing={smoothing})")
+    first, same = fit(name="a", loss=space["loss"], dir=tmp_path), fit(name="same", loss=space["loss"])
+    assert repr(compare(first, same)).endswith("No setting differs.")
+    other = fit(name="b", loss=notebook(edit, space)["loss"])
+    assert f"Warning: the loss (it reads {name}) differs between a and b" in repr(compare(tmp_path, other))
+
+
+def test_what_a_job_writes_is_no_difference_and_no_text_is_stored():
+    space = notebook("""
+calls, seen, tally, cfg, beta, TOKEN = 0, [], {"n": 0}, {"w": 1.0, "lr": 0.1}, 0.0, "hunter2"
+class Anneal(Callback):
+    def on_epoch_begin(self, state):
+        global beta
+        beta = state.epoch / 10
+def count():
+    tally["n"] += 1
+def loss(a, b):
+    global calls
+    calls += bool(TOKEN)
+    seen.append(calls)
+    count()
+    return F.cross_entropy(a, b) * cfg["w"] + beta * a.mean()
+""")
+    runs = []
+    for lr in (0.1, 0.2):
+        space["cfg"]["lr"] = space["mean"] = lr
+        runs.append(fit(loss=space["loss"], callbacks=[space["Anneal"]()]))
+    assert repr(compare(runs)).endswith("No setting differs.") and "hunter2" not in json.dumps(runs[0].settings)
 
 
 def test_other_training_data_is_a_difference_but_no_warning():

@@ -231,7 +231,7 @@ def test_the_tabs(outputs, clock):
         def panel(self, state):
             return None
 
-    clock.seconds = 0.6
+    clock.seconds = Widget.GAP + 0.1
     trainer_with(clock, drawn := Drawn(), Empty(), shown := Widget()).fit(*data(), epochs=3)
     assert drawn.titles == ("loss", "acc", "lr", "norm", "Drawn")
     for words in ("epoch 3 of 3", "left", "samples/s", "★ best", "interrupt the kernel"):

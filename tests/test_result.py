@@ -1,5 +1,6 @@
 """What a fit says when it ends is true, and its advice runs as typed in a real kernel."""
 
+import html
 import json
 import math
 import re
@@ -85,7 +86,7 @@ def cell(client, tmp_path):
                 found.error += re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
             elif kind == "execute_result":
                 found.value = content["data"]["text/plain"]
-            elif kind in ("display_data", "update_display_data"):
+            elif kind in ("display_data", "update_display_data") and any(content["data"].values()):
                 found.card, found.html = (content["data"].get(form, "") for form in ("text/plain", "text/html"))
 
         hooks = {"output_hook": hear, "stdin_hook": lambda _: client.input(next(answers))}
@@ -247,6 +248,12 @@ def test_a_preflight_warning_shows_once(cell, progress):
     assert (shown.printed + shown.html).count("exploded in trial steps") == 1
 
 
+def test_the_way_to_turn_a_check_off_brings_its_import(cell):
+    card = cell("del Preflight; new(preflight=True, lr=10.0).fit(train, steps=1)").html
+    (argument, statement), *_ = re.findall(r"If this is intended: (\S+) \((.*?)\)", html.unescape(card))
+    assert "exploded" not in cell(f"{statement}; new({argument}, lr=10.0).fit(train, steps=1)").html
+
+
 def test_a_preflight_warning_that_the_card_shows_can_still_be_caught(cell):
     fit = "new(lr=10.0, preflight=True).fit(train, steps=1)"
     caught = cell(
@@ -346,6 +353,15 @@ def test_the_start_counts_only_by_the_same_measure(loss, monitor, compares):
     trainer = make_trainer(None, loss, lr=0.03, preflight=False, metrics=metrics, monitor=monitor)
     view = worse(trainer, start=trained().runs[0].last, lr=0.3)
     assert start_was_better(view) == compares
+
+
+@pytest.mark.parametrize("again", ["", "start=first.last"])
+def test_the_start_does_not_count_once_a_global_of_the_loss_has_changed(cell, again):
+    cell("W = 1; t = Trainer(toy_model(), lambda a, b: W * F.cross_entropy(a, b), lr=0.03, preflight=False)")
+    cell("first = t.fit(train, valid, epochs=2)")
+    card = cell(f"W = 10; t.fit(epochs=1, {again})").card
+    assert "The model now holds" in card and "start was better" not in card
+    assert "start was better" in cell("t.fit(epochs=1, callbacks=[Spoil(0)])").card
 
 
 def test_weights_that_were_changed_by_hand_have_no_known_value():

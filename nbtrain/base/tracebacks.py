@@ -24,7 +24,8 @@ _HIDDEN = tuple(Path(str(sys.modules[name].__file__)).parent for name in ("nbtra
 def _is_users(file: str) -> bool:
     path = Path(file)
     is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
-    return not is_standard and not any(map(path.is_relative_to, _HIDDEN))
+    is_generated = file == "<string>"  # such as the __init__ of a dataclass; it has no source to show
+    return not (is_standard or is_generated) and not any(map(path.is_relative_to, _HIDDEN))
 
 
 def users_frames(errors: Sequence[BaseException]) -> TracebackType | None:

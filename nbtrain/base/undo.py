@@ -29,21 +29,21 @@ from .compat import CAN_DISPATCH, DispatchMode, arguments_of, table_of, written_
 from .copies import ATOMS
 
 # %% auto #0
-__all__ = ['is_own', 'is_dense', 'is_summable', 'Undo', 'seed_quietly']
+__all__ = ['is_own_file', 'is_own', 'is_dense', 'is_summable', 'Undo', 'seed_quietly']
 
 # %% ../../nbs/base/undo.ipynb #aac3fbf3
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _PACKAGE = os.path.dirname(os.path.dirname(rng.__file__)) + os.sep
 
 
-def _is_own_file(file: str) -> bool:
+def is_own_file(file: str) -> bool:
     return not (file.startswith((_PACKAGE, *_INSTALLED)) or "site-packages" in file or "dist-packages" in file)
 
 
 @cache
 def _is_own_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or (name not in sys.stdlib_module_names and _is_own_file(file or ""))
+    return name == "__main__" or (name not in sys.stdlib_module_names and is_own_file(file or ""))
 
 
 def is_own(kind: type) -> bool:
@@ -164,7 +164,7 @@ class Undo:
         elif isinstance(thing, partial):
             return thing.func, thing.args, thing.keywords
         elif isinstance(thing, type | types.FunctionType):
-            if is_own(thing) if isinstance(thing, type) else _is_own_file(thing.__code__.co_filename):
+            if is_own(thing) if isinstance(thing, type) else is_own_file(thing.__code__.co_filename):
                 slots = [(owner, name, _get(owner, name)) for owner, name in _slots(thing)]
                 self.slots += slots
                 more = thing.__bases__ if isinstance(thing, type) else (vars(thing), thing.__defaults__)

@@ -17,7 +17,7 @@ import torch
 from ..base.errors import suggest
 
 # %% auto #0
-__all__ = ['Series', 'History', 'ranked']
+__all__ = ['Series', 'History', 'for_reading', 'ranked']
 
 # %% ../../nbs/core/history.ipynb #3423ae28
 class Series(Sequence[float]):
@@ -70,12 +70,6 @@ class History(Mapping[str, Series]):
     def put(self, key: str, series: Series) -> None:
         "Have `series` under `key`, in place of what is there."
         self._series[key] = series
-
-    def for_reading(self) -> History:
-        "The same series under keys that stay as they are, for another thread to read while the fit goes on."
-        twin = History()
-        twin._series = {key: series for key, series in self._series.copy().items() if series.steps}
-        return twin
 
     def __getitem__(self, key: str) -> Series:
         if key not in self._series:
@@ -132,6 +126,13 @@ def _packed(series: Series) -> dict[str, Any]:
     if len(steps) and steps[-1] - steps[0] == len(steps) - 1 and (steps[1:] > steps[:-1]).all():
         return {"first": int(steps[0]), "values": values}
     return {"steps": torch.from_numpy(steps), "values": values}
+
+
+def for_reading(history: History) -> History:
+    "The same series under keys that stay as they are, for another thread to read while the fit goes on."
+    twin = History()
+    twin._series = {key: series for key, series in history._series.copy().items() if series.steps}
+    return twin
 
 # %% ../../nbs/core/history.ipynb #9e77c4d0
 def ranked(values: Sequence[float], mode: str) -> list[int]:

@@ -27,7 +27,7 @@ def _way_back(view: View, checkpoint: str, otherwise: str) -> str:
 
 def how_to_resume(view: View) -> str:
     if view.is_launched:
-        return "With dir= and resume=True, launching again"
+        return "If its Trainer has dir= and resume=True, launching again"
     return view.names.resume or RESUME.capitalize()
 
 
@@ -83,7 +83,12 @@ def weights(view: View, holds: str = "The model now holds") -> str:
     if best is None or best == last:
         return f"{own}, the last{'' if best is None else f' and the best {by}'}."
     epoch = view.history.point(view.best_row() or 0)["epoch"]
-    way = _way_back(view, view.names.best, "This fit's Run has them as .best, which a trainer's restore() takes.")
+    run = (
+        f"After import nbtrain, nbtrain.load_run({str(view.dir)!r})"
+        if view.is_launched and view.dir
+        else "This fit's Run"
+    )
+    way = _way_back(view, view.names.best, f"{run} has them as .best, which a trainer's restore() takes.")
     way = "Their checkpoint was not kept." if best in view.names.lost else way
     return f"{own}, the last. The best {by} were those of epoch {epoch}, step {best:,}. {way}"
 

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..base import rng
+from ..core.history import for_reading
 from ..core.view import View, ViewSource
 from . import page, status
 from .digest import Digest
@@ -47,7 +48,7 @@ class Live(StaticResult):
         self._source, self._ended, self._turns = source, threading.Event(), list(view.panels)
         self._rhythm, self._pace = Rhythm(self.SHARE, self.GAP), Pace(self.PANELS_SHARE, self.GAP)
         with self._catching(), rng.preserved():
-            self.status, self.digest = status.Status(self.opening), Digest(view)
+            self.status, self.digest = status.StatusLines(self.opening), Digest(view)
             self._read(view)
             self._open(view)
             self.due = 0.0 if view.panels else math.inf
@@ -63,7 +64,7 @@ class Live(StaticResult):
         "Show the fit as it is now. Any thread may call this."
         with self._lock, self._catching():
             if not (self._ended.is_set() or self.has_failed) and (view := self._source.view()).status == "running":
-                view = replace(view, history=view.history.for_reading())
+                view = replace(view, history=for_reading(view.history))
                 self._read(view)
                 self._send(view)
 
@@ -108,6 +109,7 @@ class Live(StaticResult):
             preflight(view.preflight),
             page.charts(*self.curves.values()) + self.undrawn + page.titled(self.panels),
             validations(view, 5, self.digest.best_step) + left_out(columns(view)),
+            page.note(f"These are the latest and the best of {view.rows:,} validations.") if view.rows > 5 else "",
             *map(page.note, self.digest.events.lines()),
             style=page.STYLE + status.STYLE,
         )

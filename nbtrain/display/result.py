@@ -52,7 +52,7 @@ def result_bundle(view: View, closing: str, opening: str = "", panels: str = "")
     why, _, more = (view.reason or "").removeprefix(f"{view.status} ").partition("\n")
     kind = "doubtful" if view.status != "failed" and "nonfinite" in digest.events.kinds else ""
     html = page.card(
-        page.heading(view.name, view.status, " · ".join(filter(None, [why, work_done(view.history)])), kind),
+        page.heading(view.name, view.status, " · ".join(filter(None, [why, work_done(view.history, why)])), kind),
         f"<pre>{page.text(more)}</pre>" if more else "",
         page.note(opening) if opening else "",
         preflight(view.preflight),

@@ -14,7 +14,7 @@ from .pace import Speed, position
 from .summary import duration
 
 # %% auto #0
-__all__ = ['STYLE', 'Status']
+__all__ = ['STYLE', 'StatusLines']
 
 # %% ../../nbs/display/status.ipynb #5971696e
 STYLE = """<style>
@@ -25,7 +25,7 @@ STYLE = """<style>
 </style>"""
 
 
-class Status:
+class StatusLines:
     "The words at the top of a live view."
 
     def __init__(self, opening: str) -> None:

@@ -46,12 +46,12 @@ def _extreme(points: Sequence[Mapping[str, float]], key: str, mode: str) -> str:
     return f"{points[order[0]][key]:.4g} (epoch {points[order[0]]['epoch']})" if order else "-"
 
 
-def work_done(history: History) -> str:
-    "A fit's steps, and how long they took."
+def work_done(history: History, reason: str = "") -> str:
+    "A fit's steps, unless the `reason` that it ended gives them, and how long they took."
     steps = {series.steps[index] for key, series in history.items() if key.startswith("step/") for index in (0, -1)}
     work = counted(max(steps) - min(steps) + 1 if steps else 0, "step")
     time = f", {duration(history['time/seconds'][-1])}" if "time/seconds" in history else ""
-    return work + time
+    return time[2:] if time and reason == f"trained for {work}" else work + time
 
 
 def ending(view: View) -> str:

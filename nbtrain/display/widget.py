@@ -26,6 +26,7 @@ __all__ = ['Widget']
 _STYLE = """<style>
 .nbt-live{max-width:870px;color:var(--jp-content-font-color1,inherit)}
 .nbt-live .nbt{margin:0}
+.nbt-live .jupyter-widgets-disconnected:before{display:none}
 .nbt-live .widget-html,.nbt-live .widget-html>.widget-html-content{margin:0;line-height:1.5;min-width:0}
 .nbt-live .jupyter-widgets.widget-tab{margin:4px 0 0}
 .nbt-live .jupyter-widgets.widget-tab>.widget-tab-contents{padding:0;border:0;background:none}
@@ -129,6 +130,7 @@ class Widget(Live):
             with self._tabs.hold_sync():
                 for index, (_, title) in enumerate(self._pages):
                     self._tabs.set_title(index, title)
+        self.digest.read(view)  # again, since the fit went on while the charts were drawn
         self._widgets.fill(self._rows, self._blocks, self._table.read(view, self.digest.best_step), self._header)
         self._header.value = self._table.head
         notes = [*best_line(view, self.digest.best), *self.digest.events.lines()]

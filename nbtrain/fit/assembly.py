@@ -44,8 +44,9 @@ from ..engine.step import Step
 from ..engine.transaction import Transaction
 from ..engine.validation import Validation
 from .carryover import Carryover
+from .describing import describe
 from .keys import KeyCheck
-from .settings import describe, settings_of_fit
+from .settings import settings_of_fit
 
 # %% auto #0
 __all__ = ['relays', 'launchers', 'Setup', 'Job', 'finite_feed', 'display_for', 'new_state', 'assemble']

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
-from ..base.errors import ConfigError, listed, require, warn
+from ..base.errors import ConfigError, require, warn
 from ..core.history import ranked
 from ..core.view import View, view_of_run
 from ..display import page
@@ -72,10 +72,10 @@ def _first_pair(runs: Mapping[str, Run], test: Callable[[Basis, Basis], Any]) ->
 def _cautions(runs: Mapping[str, Run]) -> list[str]:
     validated = {name: run for name, run in runs.items() if run.settings.get("validates")}
     data, _ = _first_pair(validated, lambda one, other: one.has_same_data(other, "valid") is False)
-    loss, _ = _first_pair(runs, Basis.has_other_loss)
+    loss, what = _first_pair(runs, Basis.other_loss)
     lines = [f"Warning: the validation data differs between {data}, so their valid/ values do not compare."]
     lines = lines if data else []
-    return [*lines, f"Warning: the loss differs between {loss}, so their losses do not compare."] if loss else lines
+    return [*lines, f"Warning: {what} differs between {loss}, so their losses do not compare."] if loss else lines
 
 
 def _remarks(runs: Mapping[str, Run], are_settings_alike: bool) -> list[str]:
@@ -188,8 +188,9 @@ class Comparison:
             return []
         if all(each == monitors[0] for each in monitors):
             return ["No run is starred: none has a finite value of its monitor."]
-        by = dict.fromkeys(f"{each.key} ({each.mode})" if each else "nothing" for each in monitors)
-        return [f"No run is starred: they are not judged alike, but by {listed([*by])}."]
+        by = {f"{each.key} ({each.mode})" if each else "none": name for name, each in zip(self.runs, monitors)}
+        cases = "; ".join(f"{name} has {monitor}" for monitor, name in by.items())
+        return [f"No run is starred, because their monitors differ: {cases}."]
 
     def __repr__(self) -> str:
         values, settings = self._tables("*")  # any terminal can print this star

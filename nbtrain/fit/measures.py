@@ -13,6 +13,8 @@ from typing import Any
 
 from torch import nn
 
+from ..base.errors import listed
+
 # %% auto #0
 __all__ = ['same_samples', 'Basis']
 
@@ -34,6 +36,14 @@ def same_samples(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool | Non
     if all(facts.get("rows_of_first") and facts["batches"] == 1 for facts in (one, other)):
         return False
     return True if ours and {*ours.values()} == {*theirs.values()} else None
+
+# %% ../../nbs/fit/measures.ipynb #b6edca19
+def _dropped(facts: Mapping[str, Any]) -> int:
+    "How many samples `drop_last` leaves out."
+    if facts.get("sampler") not in ("SequentialSampler", "RandomSampler", None):
+        return 0
+    samples, batches, size = (facts.get(key) for key in ("samples", "batches", "batch_size"))
+    return max(0, samples - batches * size) if samples and batches and size else 0
 
 # %% ../../nbs/fit/measures.ipynb #da6c3230
 def _bare(name: str) -> str:
@@ -60,8 +70,22 @@ class Basis:
 
     def has_same_data(self, other: Basis, role: str) -> bool | None:
         verdict = same_samples(self.data.get(role, {}), other.data.get(role, {}))
+        if (
+            role == "valid"
+            and verdict is not False
+            and len({_dropped(each.data.get(role, {})) for each in (self, other)}) > 1
+        ):
+            verdict = False
         ranks = {each.settings.get("environment", {}).get("world_size") for each in (self, other)}
         return verdict if verdict or len(ranks) == 1 else None  # each may be only rank 0's part
+
+    def other_reads(self, other: Basis, *readers: str) -> list[str]:
+        "The variables that these `readers` read in both fits, with different values."
+        ours, theirs = (each.settings.get("environment", {}) for each in (self, other))
+        if ours.get("python") != theirs.get("python"):  # bytecode differs between versions
+            return []
+        pairs = ([each.get("reads", {}).get(reader, {}) for each in (ours, theirs)] for reader in readers)
+        return [name for one, two in pairs for name in one if two.get(name, one[name]) != one[name]]
 
     def _has_other(self, other: Basis, name: str) -> bool:
         ours, theirs = (each.settings.get("environment", {}) for each in (self, other))
@@ -70,10 +94,12 @@ class Basis:
             return True
         return bool(_spelled_alike(self.settings.get(name)) != _spelled_alike(other.settings.get(name)))
 
-    def has_other_loss(self, other: Basis) -> bool:
-        "Whether the loss differs, or the step that computes it."
+    def other_loss(self, other: Basis) -> str:
+        "Words for how the loss differs, or the step that computes it. Empty if neither is known to."
         names = [name for name in {**self.settings, **other.settings} if name.rpartition("/")[2] in ("loss", "step")]
-        return any(self._has_other(other, name) for name in names)
+        if any(self._has_other(other, name) for name in names):
+            return "the loss"
+        return f"the loss (it reads {listed(read)})" if (read := self.other_reads(other, *names)) else ""
 
     def obstacle(self, other: Basis, key: str) -> str:
         "What differs so that the values of `key` do not compare, if anything is known to."
@@ -83,5 +109,5 @@ class Basis:
         metric = name if name in self.settings.get("metrics", {}) else name.partition("/")[0]
         ours, theirs = (each.settings.get("metrics", {}).get(metric) for each in (self, other))
         if ours and theirs:  # a metric does not depend on the loss
-            return "" if ours == theirs else f"the metric {metric}"
-        return "the loss" if self.has_other_loss(other) else ""
+            return f"the metric {metric}" if ours != theirs or self.other_reads(other, f"metrics/{metric}") else ""
+        return self.other_loss(other)

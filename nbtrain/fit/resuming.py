@@ -91,7 +91,8 @@ def warn_if_outdated(loop: Loop, saved: SavedFit) -> None:
 
 def warn_if_inexact(loop: Loop, saved: SavedFit) -> None:
     "Say, before training, why going on from `saved` will not give the bits of an uninterrupted run."
-    changed = changes(saved.settings["environment"], loop.state.settings["environment"])
+    found = changes(saved.settings["environment"], loop.state.settings["environment"], "environment.")
+    changed = {key.removeprefix("environment."): values for key, values in found.items()}
     reasons = [f"{key} was {old}, is now {new}" for key, (old, new) in changed.items() if not key.startswith("code.")]
     reasons += _edits(loop, saved)
     if not saved.parts["progress"]["settled"]:

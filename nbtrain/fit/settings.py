@@ -7,14 +7,11 @@ from __future__ import annotations
 
 import inspect
 import json
-import math
 import re
 import sys
 import types
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,51 +19,13 @@ from torch import nn
 
 from ..base.compat import bare_name, table_of, uncompiled
 from ..base.modules import names_of
-from ..conditions import Condition
-from ..data.identity import digest
 from ..engine.learner import Learner
 from ..engine.loop import Loop
+from .describing import code_checksum, describe
+from .reads import reads
 
 # %% auto #0
-__all__ = ['describe', 'objects_of', 'drift_of', 'settings_of_fit', 'changes']
-
-# %% ../../nbs/fit/settings.ipynb #4b7f8d1f
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    return isinstance(value, int | float | str | torch.Tensor | None)
-
-
-def _arguments(thing: Any) -> dict[str, Any]:
-    try:
-        names = inspect.signature(type(thing)).parameters
-    except (TypeError, ValueError):
-        return {}
-    values = {name: getattr(thing, name, None) for name in names if name != "last_epoch"}
-    return {name: value for name, value in values.items() if _is_plain(value) and not isinstance(value, nn.Parameter)}
-
-
-def _call(name: str, arguments: Mapping[str, Any]) -> str:
-    shown = (f"{key}={describe(value)!r}" for key, value in arguments.items() if value is not None)
-    return f"{name}({', '.join(shown)})"
-
-
-def describe(thing: Any) -> Any:
-    "`thing` as something that JSON can hold."
-    if thing is None or type(thing) in (bool, int, float, str):
-        return thing
-    if isinstance(thing, Mapping):
-        return {str(key): describe(value) for key, value in thing.items()}
-    if isinstance(thing, list | tuple):
-        return [describe(each) for each in thing]
-    if hasattr(thing, "tolist") and hasattr(thing, "shape"):
-        return thing.tolist() if math.prod(thing.shape) <= 16 else f"{list(thing.shape)} #{digest(thing):08x}"
-    if isinstance(thing, partial):
-        return _call(describe(thing.func), {"args": thing.args or None, **thing.keywords})
-    if isinstance(thing, Condition):
-        return repr(thing)
-    name = getattr(thing, "__name__", None)
-    return name.lstrip("_") if isinstance(name, str) else _call(type(thing).__name__, _arguments(thing))
+__all__ = ['objects_of', 'drift_of', 'settings_of_fit', 'changes']
 
 # %% ../../nbs/fit/settings.ipynb #9230b4b1
 def _class_of(module: nn.Module) -> str:
@@ -102,16 +61,6 @@ def drift_of(learner: Learner, settings: Mapping[str, Any]) -> dict[str, tuple[A
     before = {**settings, **{f"layers.{name}": text for name, text in settings["layers"].items()}}
     return {key: (before[key], now) for key, now in objects_of(learner).items() if key in before}
 
-# %% ../../nbs/fit/settings.ipynb #a5dd4b04
-def _code(thing: Any) -> Any:
-    if isinstance(thing, types.CodeType):
-        return thing.co_code, thing.co_names, [_code(constant) for constant in thing.co_consts]
-    if isinstance(thing, types.FunctionType):
-        with suppress(ValueError):  # a variable of the closure may not be set yet
-            held = [cell.cell_contents for cell in thing.__closure__ or ()]
-            return _code(thing.__code__), [value for value in held if type(value) in (int, float, str, bool)]
-    return thing if type(thing) in (int, float, str, bool) else None
-
 # %% ../../nbs/fit/settings.ipynb #39b3e0ed
 def _code_of(loop: Loop) -> dict[str, str]:
     functions: dict[str, Any] = {}
@@ -127,7 +76,16 @@ def _code_of(loop: Loop) -> dict[str, str]:
     theirs = {
         name: each for name, each in theirs.items() if not str(each.__module__).startswith(("torch.", "nbtrain."))
     }
-    return {name: f"#{zlib.crc32(repr(_code(each)).encode()):08x}" for name, each in theirs.items()}
+    return {name: code_checksum(each) for name, each in theirs.items()}
+
+# %% ../../nbs/fit/settings.ipynb #a5dd4b04
+def _reads_of(loop: Loop) -> dict[str, dict[str, str]]:
+    forwards = {updater.prefix: updater.forward for updater in loop.step.updaters}
+    readers = {prefix + name: getattr(each, name) for prefix, each in forwards.items() for name in ("loss", "step")}
+    readers |= {f"metrics/{name}": metric for name, metric in loop.validation.metrics.items()}
+    writers = [method for listeners in loop.hooks.listeners.values() for _, method in listeners]
+    writers += [part for each in loop.hooks.callbacks.values() for part in getattr(each, "__dict__", {}).values()]
+    return {name: found for name, reader in readers.items() if (found := reads(reader, writers))}
 
 # %% ../../nbs/fit/settings.ipynb #01aae487
 def _one_or_all(values: list[Any]) -> Any:
@@ -159,6 +117,7 @@ def _environment(loop: Loop) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "workers": getattr(loop.feed.data, "num_workers", 0),
         "code": _code_of(loop),
+        "reads": _reads_of(loop),
     }
 
 # %% ../../nbs/fit/settings.ipynb #dac8b5ae
@@ -194,6 +153,8 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], path: str = "") -
     found: dict[str, tuple[Any, Any]] = {}
     for key in {**before, **now}:
         old, new = before.get(key), now.get(key)
+        if path + key == "environment.reads":
+            continue
         if isinstance(old, Mapping) and isinstance(new, Mapping):
             found |= changes(old, new, f"{path}{key}.")
         elif old != new and json.dumps(old) != json.dumps(new):  # NaN differs from itself

@@ -47,11 +47,11 @@ from nbtrain.fit.arguments import (
     run_store,
 )
 from .assembly import Job, Setup, finite_feed, new_state
+from .describing import describe
 from .fitting import Fitter
 from .naming import member
 from .rate_finder import RateSweep, find_rate
 from .run import Run
-from .settings import describe
 from ..parallel import device_for, join, make_engine
 from ..preflight import Preflight, PreflightReport
 from ..preflight.gate import Gate

@@ -72,7 +72,9 @@ def _error_of(ranks: Sequence[Rank], signals: Sequence[int]) -> BaseException | 
         if signal.SIGTERM in signals or any(isinstance(failure.error, SystemExit) for failure in pauses):
             return SystemExit(128 + signal.SIGTERM)
         advice = (
-            "To go on, launch it again with resume=True" if run and run.dir else "Its trainer had no dir= to go on from"
+            "To go on, give its Trainer resume=True and launch it again"
+            if run and run.dir
+            else "Its trainer had no dir= to go on from"
         )
         return short_interrupt(f"{run.name} {run.reason}. {advice}." if run else "The ranks were stopped.", run)
     late = "It was still running, the whole time limit after another rank had finished. If it was slow, raise timeout=."

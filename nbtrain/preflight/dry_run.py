@@ -61,7 +61,8 @@ def training_step(data: Any, context: PreflightContext) -> CheckResult:
     if (error := probe.trial.error) is None:
         return CheckResult.passed(f"A training step gave a loss of {probe.trial.loss:.4g}.")
     _unless_explained(context)
-    repair = f"The batch was {outline(probe.part.batch)}. The error's __cause__ has the traceback."
+    repair = f"Make the model and the loss accept this batch: {outline(probe.part.batch)}."
+    repair += " The error's __cause__ has the traceback."
     if isinstance(error, NonFiniteError):
         broken = [name for p, name in probe.names.items() if not is_lazy(p) and not all_finite([p.detach()])]
         error, repair = probe.explain(probe.part, error), ""

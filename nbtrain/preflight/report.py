@@ -90,6 +90,7 @@ class CheckResult:
         if not self.is_problem:
             return []
         off = f'If this is intended: preflight=Preflight.default().without("{self.name}")'
+        off += " (from nbtrain import Preflight)"
         return [f"Repair: {self.repair}", off] if self.repair else [off]
 
     def to_dict(self) -> dict[str, Any]:
