@@ -4,6 +4,7 @@ import warnings
 from functools import partial
 
 import pytest
+import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset

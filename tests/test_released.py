@@ -46,4 +46,7 @@ def test_they_resume_to_the_same_bits_with_no_new_warning(written):
                 assert load_run(folder).status == ("interrupted" if pause else "finished")
             found = outcome(program, folder)
             assert set(found.pop("warnings")) <= known, (name, pause)
+            for new, old in zip(found["settings"], expected["settings"]):
+                if "reads" not in old["environment"]:  # the first release did not record it
+                    new["environment"].pop("reads", None)
             assert_same(found, expected, f"{name}, paused at {pause}")

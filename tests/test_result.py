@@ -361,7 +361,7 @@ def test_the_start_does_not_count_once_a_global_of_the_loss_has_changed(cell, ag
     cell("first = t.fit(train, valid, epochs=2)")
     card = cell(f"W = 10; t.fit(epochs=1, {again})").card
     assert "The model now holds" in card and "start was better" not in card
-    assert "start was better" in cell("t.fit(epochs=1, callbacks=[Spoil(0)])").card
+    assert "start was better" in cell("t.fit(epochs=1, lr=3.0, callbacks=[Spoil(0)])").card
 
 
 def test_weights_that_were_changed_by_hand_have_no_known_value():

@@ -23,6 +23,9 @@ __all__ = ['is_array', 'spread', 'digest', 'length_of', 'fingerprint', 'differen
 
 # %% ../../nbs/data/identity.ipynb #02dd4746
 _PLAIN = (int, float, str, np.number)
+# torch has no `take` for these types, so their bits are read as integers.
+_RARE = {kind for name, kind in vars(torch).items() if name.startswith(("float8_", "uint16", "uint32", "uint64"))}
+_TAKEABLE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_array(thing: Any) -> bool:
@@ -37,7 +40,8 @@ def spread(count: int, most: int) -> np.ndarray:
 
 def _bytes(leaf: Any) -> bytes:
     if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
-        some = leaf.detach().take(torch.from_numpy(spread(leaf.numel(), 1024)).to(leaf.device))
+        leaf = leaf.detach().view(_TAKEABLE[leaf.element_size()]) if leaf.dtype in _RARE else leaf.detach()
+        some = leaf.take(torch.from_numpy(spread(leaf.numel(), 1024)).to(leaf.device))
         return some.cpu().view(torch.uint8).numpy().tobytes()
     if isinstance(leaf, np.ndarray):
         values = leaf.flat[spread(leaf.size, 1024)]
