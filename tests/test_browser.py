@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -87,8 +87,13 @@ def jupyterlab(folder, is_old):
         port = json.loads(next(runtime.glob("jpserver-*.json")).read_text())["port"]
         yield f"http://127.0.0.1:{port}/lab/tree/fit.ipynb?token={token}"
     finally:
-        server.terminate()
+        # Not asked to stop: the server can hang while it shuts down a kernel that it has just restarted.
+        family = psutil.Process(server.pid).children(recursive=True) if server.poll() is None else []
+        server.kill()
         server.wait()
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 class Lab:
