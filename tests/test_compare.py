@@ -109,6 +109,7 @@ def test_values_that_do_not_compare_get_a_warning(one, other, what, tmp_path):
         ({}, {"valid": DataLoader(TensorDataset(*toy_data(seed=1)), 32, drop_last=True)}),
         ({}, {"valid": rebatched(32)}),
         ({"valid": rebatched(32)}, {"valid": rebatched(40)}),
+        ({"valid": rebatched(64)[:1]}, {"valid": DataLoader(TensorDataset(*toy_data(seed=1)), 64, drop_last=True)}),
         ({}, {"loss": nn.CrossEntropyLoss()}),
         ({"loss": partial(F.cross_entropy, label_smoothing=0.2)}, {"loss": nn.CrossEntropyLoss(label_smoothing=0.2)}),
     ],
@@ -154,7 +155,14 @@ class Anneal(Callback):
     def on_epoch_begin(self, state):
         global beta
         beta = state.epoch / 10
+def counter(n=0):
+    def tick():
+        nonlocal n
+        n += 1
+    return tick
+tick = counter()
 def count():
+    tick()
     tally["n"] += 1
 def loss(a, b):
     global calls

@@ -70,12 +70,8 @@ class Basis:
 
     def has_same_data(self, other: Basis, role: str) -> bool | None:
         verdict = same_samples(self.data.get(role, {}), other.data.get(role, {}))
-        if (
-            role == "valid"
-            and verdict is not False
-            and len({_dropped(each.data.get(role, {})) for each in (self, other)}) > 1
-        ):
-            verdict = False
+        if verdict and role == "valid":
+            verdict = _dropped(self.data[role]) == _dropped(other.data[role])
         ranks = {each.settings.get("environment", {}).get("world_size") for each in (self, other)}
         return verdict if verdict or len(ranks) == 1 else None  # each may be only rank 0's part
 

@@ -109,7 +109,8 @@ def reads(reader: Any, writers: Iterable[Any] = ()) -> dict[str, str]:
         if name in assigned:
             continue
         if _is_setting(value, usage):
-            found[name] = checksum([describe(value), code_checksum(_own_function(value))])
+            code = getattr(_own_function(value), "__code__", None)  # without its closure, which is among the values
+            found[name] = checksum([describe(value), code_checksum(code)])
         elif not (isinstance(value, dict) and (usage.sets_items or (others.sets_items and name in others.words))):
             entries = _entries(value)
             named = (key for key in sorted(usage.words - assigned) if key in entries and _is_constant(entries[key]))
