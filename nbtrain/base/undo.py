@@ -5,76 +5,33 @@
 # %% ../../nbs/base/undo.ipynb #19186034
 from __future__ import annotations
 
-import io
+import math
 import operator
-import os
 import random
-import sys
-import sysconfig
-import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils.data import Dataset
 
 from . import rng
-from .compat import CAN_DISPATCH, DispatchMode, arguments_of, table_of, written_by
-from .copies import ATOMS
+from .compat import CAN_DISPATCH, DispatchMode, arguments_of, written_by
+from .reach import ARRAYS, Place, Reach, attributes_of
 
 # %% auto #0
-__all__ = ['is_own_file', 'is_own', 'is_dense', 'is_summable', 'Undo', 'seed_quietly']
+__all__ = ['refill', 'is_dense', 'is_summable', 'Snapshot', 'Undo', 'seed_quietly']
 
-# %% ../../nbs/base/undo.ipynb #aac3fbf3
-_INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
-_PACKAGE = os.path.dirname(os.path.dirname(rng.__file__)) + os.sep
-
-
-def is_own_file(file: str) -> bool:
-    return not (file.startswith((_PACKAGE, *_INSTALLED)) or "site-packages" in file or "dist-packages" in file)
-
-
-@cache
-def _is_own_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or (name not in sys.stdlib_module_names and is_own_file(file or ""))
-
-
-def is_own(kind: type) -> bool:
-    "Whether the class `kind` is the user's, rather than an installed library's."
-    return _is_own_module(kind.__module__)
-
-# %% ../../nbs/base/undo.ipynb #f8b7e90a
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
-
-
-def _slots(thing: Any) -> list[tuple[Any, str]]:
-    "The variables of a function or a class, each as its owner and its name."
-    if isinstance(thing, type):
-        names = [name for name, value in vars(thing).items() if name[:2] != "__" or callable(value)]
-        return [(thing, name) for name in names if not isinstance(vars(thing)[name], staticmethod | classmethod)]
-    cells = [(cell, "cell_contents") for cell in thing.__closure__ or () if cell != types.CellType()]
-    return cells + [(thing.__globals__, name) for name in _names(thing.__code__) if name in thing.__globals__]
-
-
-def _get(owner: Any, name: str) -> Any:
-    if isinstance(owner, dict | type):
-        return (vars(owner) if isinstance(owner, type) else owner).get(name)
-    return getattr(owner, name, None)
-
-# %% ../../nbs/base/undo.ipynb #3078d282
+# %% ../../nbs/base/undo.ipynb #0ab56c9c
 def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
+def refill(container: Any, contents: list[Any]) -> None:
+    "Give `container` these `contents`; for a dict, its keys and then its values."
     now = _contents(container)
     if len(now) == len(contents) and all(map(operator.is_, now, contents)):
         return
@@ -85,7 +42,7 @@ def _refill(container: Any, contents: list[Any]) -> None:
     else:
         (container.update if isinstance(container, set) else container.extend)(contents)
 
-# %% ../../nbs/base/undo.ipynb #a8698c34
+# %% ../../nbs/base/undo.ipynb #2549a6fb
 def is_dense(thing: Any) -> bool:
     "Whether `thing` is an ordinary tensor, with values in memory."
     if type(thing) not in (torch.Tensor, nn.Parameter) or thing.layout != torch.strided:
@@ -97,9 +54,9 @@ def is_summable(thing: Any) -> bool:
     "Whether `thing` is a tensor that torch sums in its own type. It would first copy bytes as integers."
     return is_dense(thing) and (thing.is_floating_point() or thing.dtype == torch.int64)
 
-# %% ../../nbs/base/undo.ipynb #9b66f817
+# %% ../../nbs/base/undo.ipynb #5cbb0e3a
 class _CopyOnWrite(DispatchMode):
-    def __init__(self, undo: Undo) -> None:
+    def __init__(self, undo: Snapshot) -> None:
         super().__init__()
         self.undo = undo
 
@@ -118,62 +75,30 @@ def _differs(now: Any, before: Any) -> bool:
     before = before.to(now.device)
     return not torch.equal(now, before) and not bool(((now == before) | ((now != now) & (before != before))).all())
 
-# %% ../../nbs/base/undo.ipynb #7d645366
-_MAX_DEPTH, _MAX_WIDTH, _MAX_LENGTH = 7, 64, 200_000
-_HOLDERS = (nn.Module, Dataset, types.SimpleNamespace)  # a library's classes that hold the user's state
+# %% ../../nbs/base/undo.ipynb #771462e2
+_MAX_LENGTH = 200_000
 
 
-class Undo:
-    "Remembers all that `roots` can reach, copying at most `budget` bytes of large tensors."
+class Snapshot:
+    "What `places` and `things` hold now, with at most `budget` bytes of large tensors copied."
 
-    def __init__(self, *roots: Any, budget: int = 2**26) -> None:
+    def __init__(self, places: Iterable[Place], things: Iterable[Any], budget: float = math.inf) -> None:
+        self.places = [(place, place.get()) for place in places]
         self.containers: list[tuple[Any, list[Any]]] = []
-        self.slots: list[tuple[Any, str, Any]] = []
         self.tensors: list[tuple[torch.Tensor, torch.Tensor, Any, bool]] = []  # with data, gradient, requires_grad
         self.arrays: list[np.ndarray] = []
         self.copies: list[tuple[Any, Any]] = []
         self.watched: dict[int, list[torch.Tensor]] = {}
-        self.generators: list[Any] = rng.owned(*roots)
-        self.streams: list[Any] = []  # iterators, which nothing can wind back
-        self.budget, seen, waiting = budget, set(), deque((root, 0) for root in roots)
-        while waiting:
-            thing, depth = waiting.popleft()
-            if type(thing) not in ATOMS and id(thing) not in seen and depth <= _MAX_DEPTH:
-                seen.add(id(thing))
-                if isinstance(thing, nn.Module):  # however deep and wide the model is, all of it counts
-                    for kind in ("modules", "parameters", "buffers"):
-                        waiting.extendleft((part, 0) for part in table_of(thing, kind).values())
-                waiting.extend((part, depth + 1) for part in self._note(thing))
-
-    def _note(self, thing: Any) -> Any:
-        "Remember `thing` itself, and give its parts."
-        if isinstance(thing, dict | list | set | deque | tuple):
-            if not isinstance(thing, tuple) and len(thing) <= _MAX_LENGTH:
-                self.containers.append((thing, _contents(thing)))
-            return () if len(thing) > _MAX_WIDTH else list(thing.values() if isinstance(thing, dict) else thing)
-        if isinstance(thing, torch.Tensor | np.ndarray):
-            self._note_values(thing)
-        elif isinstance(thing, rng.GENERATORS):
-            if not any(thing is each for each in self.generators):
-                self.generators += rng.owned(thing)
-        elif isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
-            if not hasattr(thing, "fileno"):
-                self.streams.append(thing)
-        elif isinstance(thing, types.MethodType):
-            return thing.__self__, thing.__func__
-        elif isinstance(thing, partial):
-            return thing.func, thing.args, thing.keywords
-        elif isinstance(thing, type | types.FunctionType):
-            if is_own(thing) if isinstance(thing, type) else is_own_file(thing.__code__.co_filename):
-                slots = [(owner, name, _get(owner, name)) for owner, name in _slots(thing)]
-                self.slots += slots
-                more = thing.__bases__ if isinstance(thing, type) else (vars(thing), thing.__defaults__)
-                return [*(value for _, _, value in slots), *more]
-            return [getattr(thing, "__wrapped__", None)]
-        elif hasattr(thing, "__dict__") and (isinstance(thing, _HOLDERS) or is_own(type(thing))):
-            self.slots.append((thing, "__class__", type(thing)))
-            return vars(thing), type(thing)
-        return ()
+        self.states: list[tuple[Any, Any]] = []  # of random generators
+        self.budget = budget
+        for thing in things:
+            if isinstance(thing, dict | list | set | deque):
+                if len(thing) <= _MAX_LENGTH:
+                    self.containers.append((thing, _contents(thing)))
+            elif isinstance(thing, ARRAYS):
+                self._note_values(thing)
+            elif isinstance(thing, rng.GENERATORS) and rng.owned(thing):
+                self.states.append((thing, rng.state_of(thing)))
 
     def _note_values(self, thing: Any) -> None:
         if isinstance(thing, np.ndarray):
@@ -207,12 +132,13 @@ class Undo:
 
     def put_back(self) -> None:
         "Make everything as it was."
-        for owner, name, value in self.slots:
-            if _get(owner, name) is not value:
-                (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, value)
         for container, contents in self.containers:
             if container or contents:  # most are a module's empty tables of hooks
-                _refill(container, contents)
+                refill(container, contents)
+        for place, value in self.places:
+            place.set(value)
+        for generator, state in self.states:
+            rng.set_state(generator, state)
         for now, before in self.overwritten():
             now[...] = before
         for tensor, data, gradient, requires_grad in self.tensors:
@@ -220,6 +146,25 @@ class Undo:
                 tensor.data = data
             if tensor.is_leaf and (tensor.grad is not gradient or tensor.requires_grad != requires_grad):
                 tensor.grad, tensor.requires_grad = gradient, requires_grad
+
+# %% ../../nbs/base/undo.ipynb #19fabb2d
+class Undo(Snapshot):
+    "Remembers all that `roots` can reach, copying at most `budget` bytes of large tensors."
+
+    def __init__(self, *roots: Any, budget: int = 2**26) -> None:
+        reach = Reach({str(index): root for index, root in enumerate(roots)}, enters_libraries=False)
+        things = list(reach.things.values())
+        entered = [each for each in things if id(each) in reach.parts and not isinstance(each, type)]
+        tables = list(filter(None, map(attributes_of, entered)))
+        modules = [each for each in entered if isinstance(each, nn.Module)]
+        tables += [part for each in modules for part in vars(each).values() if id(part) not in reach.things]
+        places = [Place("", "", each, "__class__", None) for each in modules]  # a lazy layer takes another class
+        places += [place for place in reach.places.values() if place.table is None or place.table is place.holder]
+        super().__init__(places, [*things, *tables], budget)
+        self.containers += [(attributes_of(each), []) for each in entered if not attributes_of(each)]
+        self.generators = list({id(each): each for each in (*rng.owned(*roots), *dict(self.states))}.values())
+        streams = (each for each in things if isinstance(each, Iterator) and not hasattr(each, "fileno"))
+        self.streams = list(streams)  # which nothing can wind back
 
     @contextmanager
     def afterwards(self) -> Iterator[None]:

@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..base.undo import is_dense, is_own, is_own_file
+from ..base.reach import is_own, is_own_file
+from ..base.undo import is_dense
 from .describing import checksum, code_checksum, describe
 
 # %% auto #0

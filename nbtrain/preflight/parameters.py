@@ -15,7 +15,8 @@ from torch.nn.parameter import is_lazy
 
 from ..base.compat import CONVOLUTIONS, DROPOUTS
 from ..base.errors import ConfigError, DatasetError, counted, listed
-from ..base.undo import is_dense, is_own
+from ..base.reach import is_own
+from ..base.undo import is_dense
 from ..data.identity import spread
 from .check import CheckType, PreflightContext, model_check, preflight_check
 from .probe import Probe
