@@ -29,10 +29,10 @@ from torch.utils.data import DataLoader
 __all__ = ['IS_PUBLIC_ONLY', 'BACKWARD_FRAME', 'copy_all', 'multiply_all', 'BATCH_NORMS', 'NORMS_WITH_STATISTICS', 'CONVOLUTIONS',
            'DROPOUTS', 'CAN_DISPATCH', 'DispatchMode', 'run_backward', 'clear_gradients', 'step_optimizer',
            'NonFiniteCheck', 'generator_memory', 'table_of', 'is_persistent', 'forward_hooks', 'versions_of',
-           'with_versions', 'bare_name', 'uncompiled', 'eagerly', 'version_of', 'base_of', 'may_be_view',
-           'sparse_values', 'step_scheduler', 'closed_form', 'inner_schedulers', 'iterates_as_torch', 'without_workers',
-           'arguments_of', 'written_by', 'autograd_position', 'store_of', 'version_kept', 'load_alone', 'remove_hooks',
-           'can_drop_held_gradients', 'drop_held_gradients']
+           'with_versions', 'bare_name', 'uncompiled', 'eagerly', 'version_of', 'was_rewritten', 'base_of',
+           'may_be_view', 'sparse_values', 'step_scheduler', 'closed_form', 'inner_schedulers', 'iterates_as_torch',
+           'without_workers', 'arguments_of', 'written_by', 'autograd_position', 'store_of', 'version_kept',
+           'load_alone', 'remove_hooks', 'can_drop_held_gradients', 'drop_held_gradients']
 
 # %% ../../nbs/base/compat.ipynb #f4c8c353
 IS_PUBLIC_ONLY = os.environ.get("NBTRAIN_PUBLIC_TORCH") == "1"
@@ -217,6 +217,11 @@ def eagerly() -> AbstractContextManager[Any]:
 def version_of(tensor: torch.Tensor) -> Any:
     "Something that changes when the values of `tensor` do."
     return repr(tensor.tolist()) if (version := _private(tensor, "_version")) is None else version
+
+
+def was_rewritten(tensor: torch.Tensor) -> bool:
+    "Whether `tensor` is known to have been written in place more than once, as a layer's weights are by loading."
+    return not tensor.is_inference() and _private(tensor, "_version", 0) > 1
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

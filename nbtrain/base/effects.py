@@ -201,7 +201,7 @@ class _Interpreter(_Reader):
         elif name.startswith("UNPACK"):
             stack += [self.pop(1)[0].then(ITEM)] * (change + 1)
         elif change > 0:
-            stack += [_UNKNOWN] * change
+            stack += stack[-1:] if name == "BEFORE_WITH" else [_UNKNOWN] * change
         elif name.startswith(("POP_", "END_", "RAISE", "RERAISE")):
             self.pop(-change)
         elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):

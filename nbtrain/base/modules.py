@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ from .errors import ConfigError, listed
 from .shards import like
 
 # %% auto #0
-__all__ = ['modes_of', 'set_modes', 'start_training', 'names_of', 'parameters_of', 'model_state', 'check_model_state',
-           'load_model_state']
+__all__ = ['modes_of', 'set_modes', 'start_training', 'names_of', 'parameters_of', 'unwrapped', 'model_state',
+           'check_model_state', 'load_model_state']
 
 # %% ../../nbs/base/modules.ipynb #98ac5a22
 def modes_of(model: nn.Module) -> dict[str, bool]:
@@ -57,20 +57,20 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 # %% ../../nbs/base/modules.ipynb #20c9ece8
-def _inner(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
     "`model.state_dict()`, without the prefixes of wrappers."
-    own = _inner(model).state_dict()
+    own = unwrapped(model).state_dict()
     versions = {bare_name(key): value for key, value in (versions_of(own) or {}).items()}
     return with_versions(OrderedDict((bare_name(key), value) for key, value in own.items()), versions)
 
 # %% ../../nbs/base/modules.ipynb #a194117f
-def check_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
-    "Refuse the state of a different model."
-    own = model_state(model)
+def check_model_state(model: nn.Module, saved: Mapping[str, Any], changing: Collection[str] = ()) -> None:
+    "Refuse the state of a different model. The entries that are `changing` may differ."
+    own, saved = ({key: each[key] for key in each if key not in changing} for each in (model_state(model), saved))
     problems = [f"{key} is not in the model" for key in saved if key not in own]
     problems += [f"{key} is not in the checkpoint" for key in own if key not in saved]
     for key, now in own.items():
@@ -85,6 +85,6 @@ def check_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
 def load_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     "Load what `model_state` gave."
     check_model_state(model, saved)
-    own = _inner(model).state_dict()
+    own = unwrapped(model).state_dict()
     state = OrderedDict((key, like(own[key], saved[bare_name(key)])) for key in own)
-    _inner(model).load_state_dict(with_versions(state, versions_of(own)))
+    unwrapped(model).load_state_dict(with_versions(state, versions_of(own)))

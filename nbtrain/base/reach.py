@@ -79,6 +79,8 @@ class Place:
 
     def get(self) -> Any:
         "Its value now."
+        if isinstance(self.table, tuple):  # it cannot be set
+            return self.value
         try:
             if self.table is not None:
                 return dict.get(self.table, self.key, ABSENT) if isinstance(self.table, dict) else self.table[self.key]

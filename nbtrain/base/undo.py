@@ -9,7 +9,7 @@ import math
 import operator
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -129,6 +129,17 @@ class Snapshot:
     def overwritten(self) -> list[tuple[Any, Any]]:
         "The tensors and arrays whose values have changed, each with what it held."
         return [(now, before) for now, before in self.copies if _differs(now, before)]
+
+    def put_back_only(self, values: Mapping[Place, Any]) -> None:
+        "`put_back`, for these places and for what they hold now."
+        wanted = set(map(id, values.values())) | {id(value) for place, value in self.places if place in values}
+        wanted |= {id(data) for tensor, data, _, _ in self.tensors if id(tensor) in wanted}
+        part = Snapshot((), ())
+        part.places = [each for each in self.places if each[0] in values]
+        part.containers, part.copies = (
+            [row for row in rows if id(row[0]) in wanted] for rows in (self.containers, self.copies)
+        )
+        part.put_back()
 
     def put_back(self) -> None:
         "Make everything as it was."

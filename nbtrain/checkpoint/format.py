@@ -29,18 +29,20 @@ def _named(prefix: str, names: str) -> dict[str, str]:
 
 
 LAYOUT: dict[str, str | dict[str, str]] = {  # a part with a single place is stored whole
-    "learner": _named("", "model optimizers scaler loss_buffers extra_state") | _named("fit/", "streaks trainable"),
+    "learner": _named("", "model optimizers scaler loss_buffers extra_state")
+    | _named("fit/", "streaks trainable reshaped"),
     "schedules": {"schedulers": "scheduler", "bases": "fit/base"},
     "progress": _named("", "step epoch")
     | _named("fit/", "first_step total_steps samples_seen origin elapsed status reason settled stop")
     | {"validated_at": "fit/recorded", "scheduled_at": "fit/judged"},
     "bookmark": {"rng": "rng", "place": "data/place", "modes": "fit/modes"},
     "data": {"kind": "data/kind", "train": "data/fingerprint", "valid": "data/valid_fingerprint"},
-    "record": _named("", "history settings") | _named("fit/", "id name logs events lr_scale"),
+    "record": _named("", "history settings") | _named("fit/", "id name logs events lr_scale made_from"),
     "validation": {"since": "fit/since", "when": "fit/valid_every"},
     "learning": {"has_learned": "fit/has_learned"},
     "metrics": "metrics",
     "callbacks": "callbacks",
+    "carried": "carried",
 }
 
 # %% ../../nbs/checkpoint/format.ipynb #4027327a
@@ -94,7 +96,7 @@ def check_format(state: Any, path: Path) -> None:
         raise CheckpointError(message, path)
 
 # %% ../../nbs/checkpoint/format.ipynb #d75e6580
-_BY_NAME = ("callbacks", "extra_state")
+_BY_NAME = ("callbacks", "extra_state", "carried")
 
 
 def _checksum(tensor: torch.Tensor) -> Any:
@@ -102,7 +104,7 @@ def _checksum(tensor: torch.Tensor) -> Any:
         return None
     if tensor.layout != torch.strided or tensor.numel() > 2**18:
         return digest(tensor)
-    return zlib.crc32(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return zlib.crc32(tensor.detach().to("cpu", copy=True).flatten().contiguous().view(torch.uint8).numpy().data)
 
 # %% ../../nbs/checkpoint/format.ipynb #f81c8715
 def of_all_ranks(parts: Mapping[str, Any], world: World, mesh: Any) -> dict[str, Any]:
@@ -136,7 +138,7 @@ def _for_rank(checkpoint: Mapping[str, Any], world: World, mesh: Any) -> dict[st
         state["metrics"] = {**state["metrics"], "is_borrowed": world.rank > 0}
     elif world.rank:
         own = state["ranks"][world.rank]
-        state |= {**own, **{key: {**state[key], **own[key]} for key in _BY_NAME}}
+        state |= {**own, **{key: {**state[key], **own[key]} for key in _BY_NAME if key in state}}
     if mesh is not None:
         for key, flags in state.get("was_sharded", {}).items():
             state[key] = {name: _cut_again(each, flags.get(name, []), mesh) for name, each in state[key].items()}

@@ -96,6 +96,15 @@ class Recorder(Callback):
         self._events, self._points, self._columns = len(state.events), self._points + len(points), columns
         self._due = time.monotonic() + self.SECONDS
 
+    def is_up_to_date(self, state: State) -> bool:
+        "Whether the folder has the status of the ended fit, and says as `state` does whether that is outdated."
+        try:
+            stored = [json.loads(line) for line in _lines(self.folder / "events.jsonl", True) if "outdated" in line]
+        except ValueError:
+            return False
+        said = ([event for event in events if event.get("kind") == "outdated"] for events in (stored, state.events))
+        return stored_status(self.folder) == state.status and next(said) == next(said)
+
     def _put(self, name: str, contents: bytes, afresh: bool) -> None:
         if afresh:
             with storage.committing(self.folder / name) as file:

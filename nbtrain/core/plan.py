@@ -104,6 +104,7 @@ class Plan:
     accumulate: int = 1
     on_nonfinite: str = "raise"
     settings: dict[str, Any] = field(default_factory=dict)
+    made_from: Mapping[str, Any] = field(default_factory=dict)  # the program's description, if the fit has a folder
     preflight: Any = None  # its `PreflightReport`, unless it is off
     data: Mapping[str, Any] = field(default_factory=dict)  # the fingerprints of the "train" and the "valid" data
     start: Start | None = None  # only if its value compares with this fit's

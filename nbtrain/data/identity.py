@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..base.tree import batch_size, leaves
 from ..core.batches import Batches
 
 # %% auto #0
-__all__ = ['is_array', 'spread', 'digest', 'length_of', 'fingerprint', 'differences']
+__all__ = ['is_array', 'spread', 'digest', 'files_digest', 'length_of', 'fingerprint', 'differences']
 
 # %% ../../nbs/data/identity.ipynb #02dd4746
 _PLAIN = (int, float, str, np.number)
@@ -85,6 +86,17 @@ def _contents(thing: Any, path: str, rows: int, depth: int = 0) -> Iterator[tupl
     if depth < 5:
         for name, part in parts.items():
             yield from _contents(part, f"{path}.{name}", rows, depth + 1)
+
+
+def files_digest(names: Iterable[Any], folders: Iterable[Any]) -> int | None:
+    "A checksum of the size and the start of each file that `names` has, by itself or in one of `folders`."
+    checksum = None
+    for folder, name in product(["", *folders], names):
+        with suppress(OSError, ValueError):  # most text is no file's name
+            if os.path.isfile(path := os.path.join(folder, name)):
+                with open(path, "rb") as file:
+                    checksum = zlib.crc32(file.read(4096) + b"%d" % os.path.getsize(path), checksum or 0)
+    return checksum
 
 
 def length_of(thing: Any) -> int | None:

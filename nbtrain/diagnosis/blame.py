@@ -27,7 +27,9 @@ from ..data.workers import plain_indices
 from .replay import Outcome, Suspects, is_traceable, replay, replay_by_module
 from .tracing import Origin
 from ..engine.forward import is_row
+from ..engine.guard import Verdict
 from ..engine.learner import Learner
+from ..engine.overflow import huge_rows
 from ..engine.transaction import Attempt
 from ..engine.update import Updater
 from ..engine.validation import BatchFault
@@ -191,12 +193,15 @@ class Blame:
     def __init__(self, state: State, learner: Learner, hooks: Dispatcher) -> None:
         self.state, self.learner, self.hooks = state, learner, hooks
 
-    def __call__(self, updater: Updater, attempts: Sequence[Attempt], loss: float) -> NonFiniteError:
+    def __call__(self, updater: Updater, attempts: Sequence[Attempt], verdict: Verdict) -> NonFiniteError:
         world, engine = self.state.world, self.learner.engine
         if world.size > 1:
             engine.reset()
         with world.alone() if engine.mesh is None else nullcontext():
-            own, is_traced = self.explain(updater, attempts, loss)
+            if verdict.overflow:
+                own, is_traced = self._overflow(attempts, *verdict.overflow)
+            else:
+                own, is_traced = self.explain(updater, attempts, verdict.loss)
         own.message += "\nThe step was dropped: it changed no weight, buffer or optimizer state."
         if world.size == 1:
             return own
@@ -209,6 +214,30 @@ class Blame:
         if guilty:
             error.message += f"\nIt began on {_some('rank', guilty)}, and all ranks dropped the step."
         return error
+
+    def _overflow(self, attempts: Sequence[Attempt], what: str, where: str) -> tuple[NonFiniteError, bool]:
+        found = [(each, rows) for each in attempts if (rows := huge_rows(each.batch, _size(each)))]
+        what, skip = (
+            f"{what}, though the loss and gradients were finite",
+            _SKIP * (self.state.plan.on_nonfinite == "raise"),
+        )
+        if not found:
+            return NonFiniteError(
+                f"{what}. No input is huge, so this looks like divergence.\n{_SLOW_DOWN}",
+                (),
+                where,
+                to_cpu(attempts[0].batch),
+            ), False
+        attempt, rows = found[0]
+        samples = plain_indices(
+            [each.samples[row] for each, own in found for row in own if row >= 0 and len(each.samples)]
+        )
+        culprit = _some("sample", samples) if samples else "the batch" if -1 in rows else _some("row", list(rows))
+        message = (
+            f"{what}: there is a value of {max(rows.values()):.3g} in {culprit}.\n"
+            f"If it stands for missing data, replace it; otherwise normalise the data. {skip}"
+        )
+        return NonFiniteError(message.rstrip(), samples, where, to_cpu(attempt.batch)), True
 
     def _rows(self, updater: Updater, attempt: Attempt, outcome: Outcome) -> list[int]:
         if outcome.origins[0].trouble == "overflow" and _rise(_recent_losses(self.state, updater)):

@@ -19,6 +19,7 @@ from ..core.state import State
 from ..core.tally import Tally, bad_losses
 from ..data.feed import STAND_IN, Feed
 from ..data.workers import plain_indices
+from .carried import Carried
 from .forward import call_model, target_of
 from .learner import Learner
 from .update import Updater
@@ -31,6 +32,7 @@ def measure(
     state: State,
     hooks: Dispatcher,
     learner: Learner,
+    carried: Carried,
     feed: Feed,
     metrics: Mapping[str, Any],
     give_up: Callable[[], bool] = bool,  # asked before each batch
@@ -38,7 +40,7 @@ def measure(
 ) -> dict[str, float] | None:
     "The losses and metrics over all of `feed`, or `None` if it was given up. Call it inside `looking`."
     tally = Tally(metrics, state.model, state.device, state.world)
-    with unchanged(*learner.modules, *feed.generators):
+    with unchanged(*learner.modules, *feed.generators), carried.looking():
         for number, (loaded, samples) in enumerate(feed.whole()):
             if state.world.any("a validation", give_up()):
                 return None
@@ -69,11 +71,16 @@ def _full_precision(leaf: Any) -> Any:
 
 
 def gather(
-    state: State, hooks: Dispatcher, learner: Learner, feed: Feed, step: Callable[[Any, Any], Any] | None = None
+    state: State,
+    hooks: Dispatcher,
+    learner: Learner,
+    carried: Carried,
+    feed: Feed,
+    step: Callable[[Any, Any], Any] | None = None,
 ) -> Any:
     "The outputs for all of `feed`, joined. Call it inside `looking`."
     forward, rounds = next(iter(learner.updaters.values())).forward, []
-    with unchanged(state.model):
+    with unchanged(state.model), carried.looking():
         for loaded, state.samples in feed.whole():
             try:
                 forward.prepare(state, hooks, loaded)

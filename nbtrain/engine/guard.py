@@ -11,9 +11,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch.nn.parameter import is_lazy
 
+from ..base.compat import NORMS_WITH_STATISTICS, bare_name
 from ..base.errors import NonFiniteError
+from ..base.modules import parameters_of
+from ..base.undo import Snapshot
 from ..core.callback import Dispatcher
+from .overflow import huge_rows, learned_by, nonfinite_counts, overflowing_square
 from .transaction import Attempt, Transaction
 from .update import Updater
 
@@ -30,15 +35,20 @@ class Verdict:
     has_bad_gradients: bool
     has_gradients: bool
     samples: int  # on all ranks
+    overflow: tuple[str, str] | None = None  # if all was finite: the words for what overflows, and its name
 
 
 class Explainer(Protocol):
     "Finds out why a step was not finite. The trainer's is `diagnosis.blame.Blame`."
 
-    def __call__(self, updater: Updater, attempts: Sequence[Attempt], loss: float) -> NonFiniteError: ...
+    def __call__(self, updater: Updater, attempts: Sequence[Attempt], verdict: Verdict) -> NonFiniteError: ...
 
 # %% ../../nbs/engine/guard.ipynb #31380b54
 SKIPS_IN_A_ROW, LOWEST_LOSS_SCALE = 10, 2.0**-14
+
+
+def _has_halves(optimizer: torch.optim.Optimizer) -> bool:
+    return "eps" in optimizer.defaults and any(each.dtype == torch.float16 for each in parameters_of(optimizer))
 
 
 class Guard:
@@ -47,14 +57,63 @@ class Guard:
     def __init__(self, transaction: Transaction, hooks: Dispatcher, explain: Explainer) -> None:
         self.transaction, self.hooks, self.explain = transaction, hooks, explain
         self.state, self.tally, self.is_on = transaction.state, transaction.tally, transaction.is_guarded
+        norms: list[Any] = [each for each in self.state.model.modules() if isinstance(each, NORMS_WITH_STATISTICS)]
+        norms = [each for each in norms if self.is_on and each.running_var is not None]
+        self._norms = [each for each in norms if is_lazy(each.running_var) or each.running_var.isfinite().all()]
+        self.halves = [
+            each for each in transaction.learner.updaters.values() if self.is_on and _has_halves(each.optimizer)
+        ]
 
     def inspect(self, updater: Updater, samples: float) -> Verdict:
         "Finish the gradients of `updater`, which has seen so many `samples`, and look at them and at its loss."
         gradients: list[torch.Tensor] = updater.gradients()
         found = updater.check(gradients) if self.is_on or updater.scaler else 0
-        loss, (is_bad, samples) = self.tally.fetch(updater.loss_key, (found, samples))
+        has_overflowed = updater.check([each.running_var for each in self._norms]) if self._norms else 0
+        loss, (is_bad, samples, has_overflowed) = self.tally.fetch(updater.loss_key, (found, samples, has_overflowed))
         is_finite = not is_bad and (math.isfinite(loss) or not self.is_on)
-        return Verdict(is_finite, loss, bool(is_bad), bool(gradients), int(samples))
+        verdict = Verdict(is_finite, loss, bool(is_bad), bool(gradients), int(samples))
+        # A huge gradient comes with a huge loss, unless the weights that it passes are still zero.
+        if is_finite and self.is_on and (has_overflowed or abs(loss) > 1e6 or self.state.step == self.state.first_step):
+            verdict.overflow = self._overflow(updater)
+            verdict.is_finite = verdict.overflow is None
+        return verdict
+
+    def _overflow(self, updater: Updater) -> tuple[str, str] | None:
+        model, own = self.state.model, None
+        for name, module in model.named_modules():
+            if own is None and module in self._norms and not module.running_var.isfinite().all():
+                name = bare_name(f"{name}.running_var").lstrip(".")
+                own = f"A forward pass overflowed the buffer {name}", name
+        attempts = self.transaction.attempts
+        is_huge = any(huge_rows(each.batch, 0) for each in attempts)
+        may_be_clipped = updater.clip is not None or self.hooks.may_change("learning", "after_backward")
+        if self.state.world.any("a huge input", is_huge) and own is None and not may_be_clipped:
+            if name := overflowing_square(updater.optimizer, model):
+                own = f"An update would overflow the optimizer state of {name}", name
+        return next(filter(None, self.state.world.gather("an overflow", own)), None)
+
+    def update_halves(self, updater: Updater, scale: float) -> None:
+        "Update float16 weights, and take the update back if it overflows."
+        optimizer, model = updater.optimizer, self.state.model
+        held = [each for each in parameters_of(optimizer) if each.grad is not None]
+        moments = [optimizer.state[each] for each in held if each in optimizer.state]
+        before = Snapshot((), [optimizer.state, *moments, *held, *(v for each in moments for v in each.values())])
+        updater.apply(scale)
+        exempt = self.transaction.learner.exempt or {}
+        found = nonfinite_counts(learned_by(model, {"": optimizer}))
+        names = [
+            name for (name, kind), count in found.items() if kind != "buffer" and count > exempt.get((name, kind), 0)
+        ]
+        if name := next(filter(None, self.state.world.gather("an update in float16", names[:1])), [""])[0]:
+            with torch.no_grad():
+                before.put_back()
+            raise NonFiniteError(
+                f"An update in float16 would leave {name} not finite, though the loss and gradients were finite. "
+                f"{type(optimizer).__name__} squares the gradients, and float16 rounds small squares and eps to zero and "
+                "ends at 65,504.\nThe update was taken back. Keep the model in float32 (model.float()), and use "
+                'precision="fp16" or "bf16".',
+                where=name,
+            )
 
     def accept(self, updater: Updater) -> None:
         updater.streak = 0
@@ -65,13 +124,18 @@ class Guard:
         "Put the buffers back, explain what went wrong, and then skip the step or raise."
         state, scaler, streak = self.state, updater.scaler, updater.streak + 1
         self.transaction.restore_buffers()
-        if scaler and (not self.is_on or (math.isfinite(verdict.loss) and scaler.get_scale() > LOWEST_LOSS_SCALE)):
+        self.transaction.carried.heal()
+        if (
+            scaler
+            and not verdict.overflow
+            and (not self.is_on or (math.isfinite(verdict.loss) and scaler.get_scale() > LOWEST_LOSS_SCALE))
+        ):
             state.note("overflow", f"fp16 gradients overflowed; the loss scale is now {scaler.get_scale():g}")
             return self.tally.commit()
         self.tally.discard()
         if scaler and verdict.has_bad_gradients:  # the scale was not at fault, and bad samples would wear it away
             scaler.update(scaler.get_scale() / scaler.get_backoff_factor())
-        error = self.explain(updater, self.transaction.attempts, verdict.loss)
+        error = self.explain(updater, self.transaction.attempts, verdict)
         if not state.world.any("a step that was not finite", self.hooks.fire("on_nonfinite", state, error)):
             self.transaction.learner.check()  # if the weights themselves have overflowed, no later step can be good
             if state.plan.on_nonfinite == "raise" or streak >= SKIPS_IN_A_ROW:

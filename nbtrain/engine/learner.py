@@ -5,8 +5,8 @@
 # %% ../../nbs/engine/learner.ipynb #5f9aec36
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, MutableMapping, MutableSequence, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,12 +15,16 @@ from torch import nn
 from ..base import rng
 from ..base.copies import clone
 from ..base.errors import ConfigError, NonFiniteError, listed
-from ..base.modules import check_model_state, load_model_state, model_state
+from ..base.modules import check_model_state, model_state
 from ..base.preserve import looking
+from ..base.reshaping import Shapes
 from ..core.callback import Dispatcher
 from ..core.state import State
+from ..data.feed import Feed
+from .carried import Carried, Changes
 from .optimizers import check_optimizer_state, load_optimizer_state, optimizer_state
 from .overflow import check_learned, learned_by, nonfinite_counts
+from .survey import JobParts
 from .update import Updater
 
 # %% auto #0
@@ -69,6 +73,20 @@ class Learner:
         self.exempt: dict[tuple[str, str], int] | None = None
         for name, thing in self.extra_state.items():
             state_of(name, thing)
+        self.changes, self.shapes = Changes(), Shapes(model)
+
+    def carried(
+        self, hooks: Dispatcher, feed: Feed | None = None, data: Mapping[str, Any] | None = None, **more: Any
+    ) -> Carried:
+        "The state of a job that has these `hooks` and this `data`. `more` are schedulers and metrics, as in `JobParts`."
+        forwards = {updater.prefix: updater.forward for updater in self.updaters.values()}
+        computers = {
+            prefix + name: getattr(each, name) for prefix, each in forwards.items() for name in ("loss", "step")
+        }
+        optimizers = {f"{each.prefix}optimizer": each.optimizer for each in self.updaters.values()}
+        optimizers |= more.get("schedulers", {})
+        job = JobParts(self.model, computers, hooks, data or {}, optimizers, more.get("metrics", {}), self.extra_state)
+        return Carried(job, self.changes, feed, self.generators)
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -110,6 +128,7 @@ class Learner:
             "optimizers": {name: optimizer_state(each, self.model) for name, each in self.optimizers.items()},
             "scaler": {name: each.scaler.state_dict() for name, each in self.updaters.items() if each.scaler},
             "loss_buffers": self._loss_buffers(),
+            "reshaped": self.shapes.changed(),
             "extra_state": {name: state_of(name, thing) for name, thing in self.extra_state.items()},
         }
 
@@ -117,18 +136,19 @@ class Learner:
         "Refuse what this learner cannot take, before any of it is loaded."
         if not all(key in saved for key in ("model", "optimizers", "extra_state")):
             raise ConfigError("This is not a checkpoint of a fit. For bare weights, use the model's load_state_dict.")
-        check_model_state(self.model, saved["model"])
+        changing = self.shapes.changing(saved.get("reshaped", {}))
+        check_model_state(self.model, saved["model"], changing)
         if list(saved["optimizers"]) != list(self.optimizers):
             raise ConfigError(f"The checkpoint's phases are {list(saved['optimizers'])}, not {list(self.optimizers)}.")
         for name, optimizer in self.optimizers.items():
-            check_optimizer_state(optimizer, self.model, saved["optimizers"][name])
+            check_optimizer_state(optimizer, self.model, saved["optimizers"][name], changing)
         if missing := [name for name in self.extra_state if name not in saved["extra_state"]]:
             raise ConfigError(f"The checkpoint has no extra_state called {listed(missing)}.")
 
     def load_weights(self, saved: Mapping[str, Any], rates: bool = False) -> None:
         "Load `weights`; with `rates`, also the optimizers' settings and the loss scale."
         self.check_fits(saved)
-        load_model_state(self.model, saved["model"])
+        self.shapes.load(saved["model"], saved.get("reshaped", {}))
         for name, updater in self.updaters.items():
             load_optimizer_state(updater.optimizer, self.model, saved["optimizers"][name], rates)
             if rates and updater.scaler and name in saved["scaler"]:
@@ -154,12 +174,17 @@ class Learner:
 class LearnerServices:
     "The `Services` of `learner`, for a fit with these `hooks` and `train_data`."
 
-    def __init__(self, learner: Learner, hooks: Dispatcher, train_data: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, learner: Learner, hooks: Dispatcher, train_data: Iterable[Any] = (), carried: Carried | None = None
+    ) -> None:
         self._learner, self._hooks, self.train_data = learner, hooks, train_data
+        self._carried = carried or learner.carried(hooks)
         self.is_sharded = learner.engine.mesh is not None
 
-    def looking(self, *generators: Any, buffers: bool) -> AbstractContextManager[None]:
-        return self._learner.looking(*generators, buffers=buffers)
+    @contextmanager
+    def looking(self, *generators: Any, buffers: bool) -> Iterator[None]:
+        with self._learner.looking(*generators, buffers=buffers), self._carried.looking(only_model=True):
+            yield
 
     def snapshot(self) -> dict[str, Any]:
         return clone(self._learner.weights())

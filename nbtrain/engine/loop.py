@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base.copies import clone
+from ..base.errors import warn
 from ..base.modules import modes_of, set_modes, start_training
 from ..data.feed import Feed
+from .carried import lost_words
 from .parts import DataIdentity, Record, Stateful
 from .step import Step
 from .validation import Validation
@@ -30,7 +32,7 @@ class Loop:
     def __init__(self, step: Step, validation: Validation, data: DataIdentity) -> None:
         self.step, self.validation, self.data, self.feed, self.valid = step, validation, data, data.train, data.valid
         self.state, self.progress, self.hooks, self.schedules = step.state, step.progress, step.hooks, step.schedules
-        self.learner = step.transaction.learner
+        self.learner, self.carried = step.transaction.learner, step.transaction.carried
         self.parts: dict[str, Stateful] = {  # in the order of loading
             "learner": self.learner,
             "schedules": self.schedules,
@@ -85,7 +87,7 @@ class Loop:
 
     def run(self, saved: dict[str, Any] | None = None, in_new_trainer: bool = False) -> None:
         "Train until the fit ends or pauses, from the `saved` parts if any. However it ends, `progress` tells."
-        progress, modes = self.progress, modes_of(self.state.model)
+        progress = self.progress
         try:
             with progress.world.together("the end of training"):
                 self._begin(saved, in_new_trainer)
@@ -99,7 +101,7 @@ class Loop:
         except BaseException as error:
             progress.fail(error)
         finally:
-            self.leave(modes)
+            self.leave()
 
     def _begin(self, saved: dict[str, Any] | None, in_new_trainer: bool) -> None:
         self.progress.begin(is_resuming=saved is not None)
@@ -113,21 +115,35 @@ class Loop:
         if saved is not None:  # again, for whatever the callbacks have just set up or reset
             self.load_state_dict(saved)
             self.hooks.load_state_dict(clone(saved["callbacks"]))
+            lost = self.carried.load(saved["carried"], self.learner.device)  # only now, as a flag may say "set up"
+            if lost := {path: why for path, why in lost.items() if in_new_trainer or path in self.carried.doubts}:
+                warn(f"This fit resumes, but may not be bit-exact: {lost_words(lost)}")
             saved.clear()  # it may be three times as large as the model
+        for updater in self.learner.updaters.values():
+            updater.refit()
         self.progress.has_begun()
 
-    def leave(self, modes: Mapping[str, bool]) -> None:
-        "Hand the model back in these `modes`."
-        set_modes(self.state.model, modes)
+    def arrive(self) -> None:
+        "Note how the program has left things, before anything is loaded or trained."
+        self.modes = modes_of(self.state.model)
+        self.learner.shapes.begin()
+        self.carried.begin()
+
+    def leave(self) -> None:
+        "Hand the model back in the modes that it came in."
+        set_modes(self.state.model, self.modes)
+        self.learner.shapes.end()
+        self.carried.end()
         self.learner.engine.reset()
         self.feed.rest()
 
     def state_dict(self) -> dict[str, Any]:
         "The state of each part. The bookmark is asked first, since the others may draw random numbers."
-        return {name: part.state_dict() for name, part in reversed(self.parts.items())}
+        parts = {name: part.state_dict() for name, part in reversed(self.parts.items())}
+        return {**parts, "carried": self.carried.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        "Stand where `saved` was taken. The callbacks' own state is loaded once they have begun."
+        "Stand where `saved` was taken. The callbacks' state, and what is carried, is loaded once they have begun."
         for name, part in self.parts.items():
             if part is not self.hooks:  # the learner copies what it loads, and the rest keep it
                 part.load_state_dict(saved[name] if part is self.learner else clone(saved[name]))

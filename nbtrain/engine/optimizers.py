@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -18,11 +18,13 @@ from ..base.compat import bare_name
 from ..base.copies import clone
 from ..base.errors import ConfigError, listed, suggest
 from ..base.modules import names_of, parameters_of
+from ..base.reach import attributes_of
 from ..base.shards import is_sharded, like
+from ..base.undo import is_dense
 
 # %% auto #0
-__all__ = ['build_optimizer', 'follow', 'check_rate', 'set_rate', 'optimizer_state', 'check_optimizer_state',
-           'load_optimizer_state']
+__all__ = ['build_optimizer', 'follow', 'check_rate', 'set_rate', 'optimizer_state', 'check_optimizer_state', 'load_in_place',
+           'load_optimizer_state', 'refit_state']
 
 # %% ../../nbs/engine/optimizers.ipynb #c2be1668
 def _can_fuse(kind: type, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
@@ -128,16 +130,36 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
     }
 
 
-def check_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: Mapping[str, Any]) -> None:
-    "Refuse the state of another kind of optimizer, or of parameters that are not here."
+def check_optimizer_state(
+    optimizer: Optimizer, model: nn.Module, saved: Mapping[str, Any], coming: Collection[str] = ()
+) -> None:
+    "Refuse the state of another kind of optimizer, or of parameters that are neither here nor `coming`."
     if saved["kind"] != type(optimizer).__name__:
         raise ConfigError(
             f"The checkpoint's optimizer is {saved['kind']} and this trainer's is {type(optimizer).__name__}. "
             'To take the weights alone, give the checkpoint\'s ["model"] to load_state_dict.'
         )
-    here = set(_all_names(optimizer, model).values())
+    here = {*_all_names(optimizer, model).values(), *coming}
     if missing := [name for group in saved["param_groups"] for name in group["params"] if name not in here]:
         raise ConfigError(f"The checkpoint's optimizer has parameters that this one lacks: {listed(missing)}.")
+
+
+def load_in_place(thing: Any, state: Mapping[str, Any]) -> None:
+    "`thing.load_state_dict(state)`. An optimizer keeps its own groups and table of state, which a wrapper may share."
+    optimizers = [each for each in (thing, *attributes_of(thing).values()) if isinstance(each, Optimizer)]
+    before = [(vars(each), each.param_groups, each.state) for each in optimizers if isinstance(thing, Optimizer)]
+    thing.load_state_dict(state)
+    loaded = [(own, groups, table) for own, groups, table in before if {"param_groups", "state"} <= own.keys()]
+    for own, groups, table in loaded:
+        if own["param_groups"] is not groups and len(own["param_groups"]) == len(groups):
+            for old, new in zip(groups, [dict(each) for each in own["param_groups"]]):
+                old.clear()
+                old.update(new)
+            own["param_groups"] = groups
+        if own["state"] is not table and isinstance(table, dict):
+            table.clear()
+            table.update(own["state"])
+            own["state"] = table
 
 
 def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: Mapping[str, Any], rates: bool = True) -> None:
@@ -150,7 +172,12 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: Mapping[
         newer = [
             {**group, "params": [p for p in group["params"] if p not in placed]} for group in optimizer.param_groups
         ]
-        optimizer.param_groups[:] = groups + [group for group in newer if group["params"]]
+        groups += [group for group in newer if group["params"]]
+        for number, (own, group) in enumerate(zip(optimizer.param_groups, groups)):  # a wrapper may share them
+            own.clear()
+            groups[number] = own
+            own.update(group)
+        optimizer.param_groups[:] = groups
     position = {names[parameter]: index for index, parameter in enumerate(parameters_of(optimizer))}
     with torch.no_grad():
         for name, value in saved.pop("outside").items():
@@ -160,4 +187,24 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: Mapping[
         if name in by_name and is_sharded(by_name[name]):
             saved["state"][name] = {key: like(by_name[name], each) for key, each in moments.items()}
     saved["state"] = {position.get(key, key): value for key, value in saved["state"].items()}
-    optimizer.load_state_dict({**saved, "param_groups": optimizer.state_dict()["param_groups"]})
+    load_in_place(optimizer, {**saved, "param_groups": optimizer.state_dict()["param_groups"]})
+
+# %% ../../nbs/engine/optimizers.ipynb #d595ab63
+def refit_state(optimizer: Optimizer, shapes: Mapping[torch.Tensor, torch.Size]) -> None:
+    "Make the state of `optimizer` fit its parameters, which had these `shapes`."
+    is_elementwise = "fused" in optimizer.defaults
+    for parameter in parameters_of(optimizer):
+        state = optimizer.state.get(parameter)
+        if not isinstance(state, dict) or not is_dense(parameter):
+            continue
+        moments = {key: each for key, each in state.items() if is_dense(each) and key != "step"}
+        is_resized = shapes.get(parameter, parameter.shape) != parameter.shape or is_elementwise
+        if is_resized and any(each.ndim and each.shape != parameter.shape for each in moments.values()):
+            if moments.keys() <= {"sum", "momentum_buffer"}:  # Adagrad and fused SGD cannot start one parameter anew
+                state.update({key: torch.zeros_like(parameter) for key in moments})
+            else:
+                del optimizer.state[parameter]
+        elif is_elementwise and type(optimizer).__module__.startswith("torch."):
+            for key, each in moments.items():
+                if (each.dtype, each.device, each.stride()) != (parameter.dtype, parameter.device, parameter.stride()):
+                    state[key] = torch.empty_like(parameter).copy_(each)

@@ -15,12 +15,14 @@ from torch.nn.parameter import is_lazy
 
 from ..base.devices import read
 from ..base.errors import NonFiniteError
-from ..base.modules import names_of
+from ..base.modules import names_of, parameters_of
 from ..base.shards import local
+from ..base.tree import leaves
+from ..base.undo import is_dense
 from ..checks import summarize
 
 # %% auto #0
-__all__ = ['Learned', 'learned_by', 'nonfinite_counts', 'check_learned']
+__all__ = ['Learned', 'HUGE', 'learned_by', 'nonfinite_counts', 'check_learned', 'huge_rows', 'overflowing_square']
 
 # %% ../../nbs/engine/overflow.ipynb #8ed2e50a
 Learned = list[tuple[str, str, torch.Tensor]]  # each tensor, after its name and its kind
@@ -70,3 +72,31 @@ def check_learned(learned: Learned, exempt: Mapping[tuple[str, str], int]) -> No
                 f"and {repair}.",
                 where=name,
             )
+
+# %% ../../nbs/engine/overflow.ipynb #739ba9c4
+HUGE, _LARGEST_ROOT = 1e9, 1.8e19  # beyond any measurement; and the root of the largest float32
+
+
+def huge_rows(batch: Any, size: int) -> dict[int, float]:
+    "The rows of `batch` that hold a huge value, each with its largest. Row -1 is in a tensor that has no rows."
+    found: dict[int, float] = {}
+    for _, leaf in leaves(batch):
+        if is_dense(leaf) and leaf.is_floating_point() and leaf.numel():
+            has_rows = size > 0 and leaf.shape[:1] == (size,)
+            peaks = leaf.detach().abs().nan_to_num(0, 0).reshape(size if has_rows else 1, -1).amax(1).tolist()
+            found |= {row if has_rows else -1: peak for row, peak in enumerate(peaks) if peak > HUGE}
+    return found
+
+
+def overflowing_square(optimizer: Any, model: nn.Module) -> str:
+    "The name of a parameter whose gradient `optimizer` would square to infinity, if there is one."
+    held = [each for each in parameters_of(optimizer) if each.grad is not None and not each.grad.is_sparse]
+    held = [
+        each
+        for each in held
+        if "eps" in optimizer.defaults and each.dtype != torch.float64 and local(each.grad).numel()
+    ]
+    peaks = read([local(each.grad).abs().max().float() for each in held])
+    return next(
+        (names_of(model).get(each, "a parameter") for each, peak in zip(held, peaks) if peak > _LARGEST_ROOT), ""
+    )

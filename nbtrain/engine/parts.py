@@ -37,7 +37,12 @@ class Record:
 
     def state_dict(self) -> dict[str, Any]:
         own = {name: getattr(self.state, name) for name in ("name", "settings", "logs", "events", "lr_scale")}
-        return {**own, "id": self.state.plan.id, "history": self.state.history.state_dict()}
+        return {
+            **own,
+            "made_from": self.state.plan.made_from,
+            "id": self.state.plan.id,
+            "history": self.state.history.state_dict(),
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.state.plan = replace(self.state.plan, id=saved["id"])

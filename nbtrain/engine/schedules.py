@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
@@ -131,12 +132,28 @@ def _look_ahead(scheduler: LRScheduler) -> None:
     scheduler.last_epoch -= 1
 
 # %% ../../nbs/engine/schedules.ipynb #8389a1c2
+def _is_data(value: Any) -> bool:
+    if isinstance(value, list | tuple | set | dict):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return not callable(value) and (isinstance(value, torch.Tensor) or not hasattr(value, "__dict__"))
+
+
+def _without_objects(state: Any) -> Any:
+    "A copy of an inner scheduler would drive a copy of the optimizer. Its state is [carried](carried.ipynb) instead."
+    if isinstance(state, list):
+        return [_without_objects(each) for each in state]
+    if not isinstance(state, dict):
+        return state
+    nested = {key for key, value in state.items() if isinstance(value, list) and any(type(x) is dict for x in value)}
+    return {k: _without_objects(v) if k in nested else v for k, v in state.items() if k in nested or _is_data(v)}
+
+
 class Schedule:
     "The rate of one optimizer during one fit."
 
     def __init__(self, optimizer: Optimizer, schedule: Any, total_steps: int | None, resting: Settings) -> None:
         self.optimizer, self.base, self.scheduler = optimizer, settings_of(optimizer), schedule
-        self.is_made_here = callable(schedule)
+        self.given, self.is_made_here = schedule, callable(schedule)
         if self.is_made_here:
             for group in (*optimizer.param_groups, *self.base):
                 group.pop("initial_lr", None)
@@ -171,7 +188,8 @@ class Schedule:
         put_back(self.optimizer, self.base)
 
     def state_dict(self) -> dict[str, Any] | None:
-        return None if self.scheduler is None else self.scheduler.state_dict()
+        has_state = hasattr(self.scheduler, "state_dict")
+        return _without_objects(self.scheduler.state_dict()) if has_state else None
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if state is not None:

@@ -77,9 +77,11 @@ class Step:
                 if not verdict.is_finite:
                     self.guard.reject(updater, verdict)  # puts the buffers back, explains, then skips or raises
                 updates = verdict.is_finite and self._allows_update(updater, verdict)
-                self.transaction.commit()
                 rate = updater.rate * (scale := math.prod(self.state.lr_scale.values()))
-                if updates:
+                if in_float16 := updates and updater in self.guard.halves:
+                    self.guard.update_halves(updater, scale)
+                self.transaction.commit()
+                if updates and not in_float16:
                     updater.apply(scale)  # clips, and steps the optimizer
                 self._finish(updater, verdict, rate, updates, is_last=updater is due[-1])
 

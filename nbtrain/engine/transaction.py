@@ -16,6 +16,7 @@ from ..core.state import State
 from ..core.tally import Tally
 from ..data.feed import Feed, Item
 from ..data.workers import plain_indices
+from .carried import Carried
 from .learner import Learner
 
 # %% auto #0
@@ -34,7 +35,8 @@ class Attempt:
 class Transaction:
     "Each step runs inside this `with` block."
 
-    def __init__(self, state: State, learner: Learner, feed: Feed, tally: Tally) -> None:
+    def __init__(self, state: State, learner: Learner, feed: Feed, tally: Tally, carried: Carried) -> None:
+        self.carried = carried
         self.state, self.progress, self.learner, self.feed, self.tally = state, state.lifecycle, learner, feed, tally
         self.is_guarded = state.plan.on_nonfinite != "ignore"
         self.stage = ""  # what is being done, for the words of an error
@@ -44,6 +46,8 @@ class Transaction:
     def __enter__(self) -> None:
         self._start: tuple[Any, Any] | None = (self._streams.capture(), self.feed.state_dict())
         self._step, self._has_run, self.stage = self.progress.step, False, "The step"
+        if self.carried.is_active:
+            self.carried.remember()
         self.progress.unsettle()
 
     def take(self, count: int) -> list[Item]:
@@ -98,6 +102,7 @@ class Transaction:
         self.clear_gradients()
         if self._start is not None and not is_poisoned(error):
             self.restore_buffers()
+            self.carried.roll_back()
             rng.restore(self._start[0], self.learner.generators)
             self.feed.load_state_dict(self._start[1])
             self.progress.epoch_done = False

@@ -11,6 +11,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ..base.compat import NonFiniteCheck, clear_gradients, multiply_all, step_optimizer
 from ..base.errors import ConfigError, positive
@@ -18,6 +19,7 @@ from ..base.modules import parameters_of
 from ..base.shards import local
 from ..core.tally import Result
 from .forward import Forward
+from .optimizers import refit_state
 from .schedules import settings_of
 
 # %% auto #0
@@ -58,6 +60,13 @@ class Updater:
         self.streak = 0  # steps in a row that were not finite
         self._expected_weight = self._actual_weight = 0.0  # of all the step's batches together
         self._order: dict[torch.Tensor, int] = {}
+        self._shapes: dict[torch.Tensor, torch.Size] = {}  # of the parameters, when their state last fitted
+        self._seen: list[torch.Size] = []  # of the latest gradients
+
+    def refit(self) -> None:
+        "Make the optimizer's state fit parameters that have been resized, cast or moved."
+        refit_state(self.optimizer, self._shapes)
+        self._shapes = {each: each.shape for each in parameters_of(self.optimizer) if not is_lazy(each)}
 
     def backward(self, result: Result, batches: int, weight: float | None = None, is_last: bool = True) -> None:
         "Add the gradients of one of the step's `batches`, whose mean `weight` over the ranks may be given."
@@ -79,6 +88,9 @@ class Updater:
         "Finish the gradients, once the last batch is in. Gives this rank's part of them."
         groups = self.optimizer.param_groups
         gradients = [gradient for group in groups for p in group["params"] if (gradient := p.grad) is not None]
+        if (shapes := [gradient.shape for gradient in gradients]) != self._seen:  # a callback may resize a layer
+            self._seen = shapes
+            self.refit()
         if self.forward.engine.mesh is not None:
             gradients = [local(gradient).detach() for gradient in gradients]
         if gradients and self.scaler:

@@ -16,6 +16,7 @@ from ..conditions import Condition
 from ..core.callback import Dispatcher
 from ..core.tally import Tally
 from ..data.feed import Feed
+from .carried import Carried
 from .evaluate import measure
 from .parts import Bookmark
 from .update import Updater
@@ -85,6 +86,7 @@ class Validation:
     hooks: Dispatcher
     bookmark: Bookmark
     explain: Callable[[Updater, int], list[BatchFault]]
+    carried: Carried
     since: tuple[float, int] = (0.0, 0)  # seconds and samples when the last row ended
 
     def run(self) -> None:
@@ -106,6 +108,7 @@ class Validation:
                     state,
                     self.hooks,
                     learner,
+                    self.carried,
                     self.feed,
                     self.metrics,
                     lambda: state.interrupted and not must_finish,

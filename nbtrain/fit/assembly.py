@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,7 @@ from ..diagnosis.blame import Blame, explain_batch
 from ..display import DisplayCallback, make_display
 from ..display.kernel import shell
 from ..display.text import Journal, fit_logger
+from ..engine.carried import Carried
 from ..engine.learner import Learner, LearnerServices
 from ..engine.loop import Loop, place_of
 from ..engine.parts import Bookmark, DataIdentity
@@ -44,8 +46,9 @@ from ..engine.step import Step
 from ..engine.transaction import Transaction
 from ..engine.validation import Validation
 from .carryover import Carryover
-from .describing import describe
+from .describing import describe, describe_config
 from .keys import KeyCheck
+from .made_from import made_from, random_origin
 from .settings import settings_of_fit
 
 # %% auto #0
@@ -66,6 +69,8 @@ class Setup:
     store: RunStore | None
     on_nonfinite: str
     progress: str | bool
+    config: Any = None
+    random: tuple[int, str] = field(default_factory=random_origin)  # as the trainer was made
 
 # %% ../../nbs/fit/assembly.ipynb #565d8326
 @dataclass
@@ -86,6 +91,7 @@ class Job:
     origin: tuple[int, int] = (0, 0)  # its `place_of`
     to_beat: Start | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    made_from: dict[str, Any] = field(default_factory=dict)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     memory: MemoryCheckpoints = field(default_factory=MemoryCheckpoints)
 
@@ -186,12 +192,11 @@ def _schedules(job: Job, state: State, learner: Learner, hooks: Dispatcher) -> S
     return schedules
 
 # %% ../../nbs/fit/assembly.ipynb #385e74fa
-def new_state(plan: Plan, learner: Learner, carryover: Carryover, hooks: Dispatcher, data: Any = ()) -> State:
+def new_state(plan: Plan, learner: Learner, carryover: Carryover) -> State:
     "A state that stands where the last fit ended."
     loss, world = next(iter(learner.updaters.values())).forward.loss, learner.world
     state = State(learner.model, learner.optimizers, loss, learner.device, world.rank, world.size, plan=plan)
     state.lifecycle = Progress(world, carryover.step, carryover.epochs_begun())
-    state.services = LearnerServices(learner, hooks, data)
     return state
 
 
@@ -212,11 +217,21 @@ def _plan(setup: Setup, job: Job) -> Plan:
     )
 
 # %% ../../nbs/fit/assembly.ipynb #ece4d49b
+def _carried(setup: Setup, job: Job, learner: Learner, hooks: Dispatcher, schedules: Schedules) -> Carried:
+    data, schedulers = {"train": job.feed.data, "valid": job.valid and job.valid.data}, {}
+    for name, schedule in schedules.items():
+        prefix = learner.updaters[name].prefix
+        schedulers |= {f"{prefix}scheduler": schedule.scheduler, f"{prefix}schedule": schedule.given}
+    carried = learner.carried(hooks, job.feed, data, schedulers=schedulers, metrics=setup.metrics)
+    carried.warns = setup.store is not None
+    return carried
+
+
 def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> Loop:
     "The loop for `job`. Its schedules have taken hold of the optimizers' rates."
     plan, feed = _plan(setup, job), job.feed
     hooks = Dispatcher(_callbacks(setup, job, plan, learner.world.rank))
-    state = new_state(plan, learner, carryover, hooks, feed.data)
+    state = new_state(plan, learner, carryover)
     if is_new := job.first_step is None:
         feed.active = feed.active and not feed.done and feed.consumed > 0  # else the epoch was the last fit's affair
         job.first_step, job.origin = state.step, place_of(state.epoch, feed)
@@ -226,13 +241,16 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
     progress.total_steps = None if steps is None else job.first_step + steps
     schedules = _schedules(job, state, learner, hooks)
     tally = Tally(setup.metrics if setup.train_metrics else {}, learner.model, learner.device, learner.world)
-    step = Step(Transaction(state, learner, feed, tally), hooks, schedules, Blame(state, learner, hooks))
+    carried = _carried(setup, job, learner, hooks, schedules)
+    state.services = LearnerServices(learner, hooks, feed.data, carried)
+    step = Step(Transaction(state, learner, feed, tally, carried), hooks, schedules, Blame(state, learner, hooks))
     when = job.valid_every if job.valid and job.valid_every is not None else Every(epochs=1)
     bookmark, explain = Bookmark(state, learner, feed), partial(explain_batch, state, learner)
-    validation = Validation(job.valid, when, setup.metrics, tally, hooks, bookmark, explain)
+    validation = Validation(job.valid, when, setup.metrics, tally, hooks, bookmark, explain, carried)
     loop = Loop(step, validation, DataIdentity(feed, job.valid, carryover.unstable))
     if not job.settings:
         given = {name: getattr(setup, name) for name in ("precision", "seed", "train_metrics", "monitor")}
+        given |= {} if setup.config is None else {"config": describe_config(setup.config)}
         factory = job.schedule if callable(job.schedule) else None
         job.settings = settings_of_fit(loop, carryover.drift, schedule=factory, **given, start=job.start)
     if isinstance(job.lr, Mapping):  # as it was written, rather than by group
@@ -241,4 +259,13 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
     if is_new and carryover.baseline:
         job.to_beat = carryover.baseline.start_of(loop)
     state.plan = replace(state.plan, data=loop.data.fingerprints, start=job.to_beat)
+    if setup.store:
+        facts = {"python": "{}.{}".format(*sys.version_info), "random": list(setup.random)}
+        now = made_from(carried.survey) | facts
+        if not is_new:  # the weights that it began with are gone
+            now["weights"] = job.made_from.get("weights", {})
+        elif state.step:
+            now["weights"] = {name: each for name, each in now["weights"].items() if not each["is_trained"]}
+        state.plan = replace(state.plan, made_from=now)
+        job.made_from = now
     return loop

@@ -9,19 +9,23 @@ import inspect
 import math
 import types
 import zlib
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..base.copies import ATOMS
+from ..base.errors import ConfigError
 from ..conditions import Condition
 from ..data.identity import digest
 
 # %% auto #0
-__all__ = ['describe', 'checksum', 'code_checksum']
+__all__ = ['describe', 'describe_config', 'checksum', 'code_checksum']
 
 # %% ../../nbs/fit/describing.ipynb #6012c6c2
 def _is_plain(value: Any) -> bool:
@@ -62,6 +66,31 @@ def describe(thing: Any) -> Any:
     return name.lstrip("_") if isinstance(name, str) else _call(type(thing).__name__, _arguments(thing))
 
 # %% ../../nbs/fit/describing.ipynb #569553f1
+def describe_config(config: Any, depth: int = 0) -> Any:
+    "The user's hyperparameters, a mapping, a dataclass or a namespace, as something that JSON can hold."
+    if is_dataclass(config) and not isinstance(config, type):
+        config = {each.name: getattr(config, each.name, None) for each in fields(config)}
+    elif isinstance(config, Namespace | types.SimpleNamespace):
+        config = vars(config)
+    elif isinstance(config, tuple) and hasattr(config, "_fields"):
+        config = dict(zip(config._fields, config))
+    if depth > 16 or not (depth or isinstance(config, Mapping)):
+        what = "is nested too deeply, or contains itself" if depth else f"is a {type(config).__name__}"
+        raise ConfigError(f"config= takes a mapping, a dataclass instance or a namespace. This one {what}.")
+    if isinstance(config, Mapping):
+        return {str(key): describe_config(value, depth + 1) for key, value in config.items()}
+    if isinstance(config, Sequence | Set) and not isinstance(config, str | bytes | range):
+        items = [describe_config(each, depth + 1) for each in config]
+        return sorted(items, key=repr) if isinstance(config, Set) else items
+    has_text = type(config).__str__ is not object.__str__ or isinstance(config, range | torch.dtype | torch.device)
+    return (
+        str(config)
+        if has_text
+        and not (isinstance(config, str | int | float) and type(config) in ATOMS or hasattr(config, "shape"))
+        else describe(config)
+    )
+
+# %% ../../nbs/fit/describing.ipynb #001ba9bf
 def _bytecode(thing: Any) -> Any:
     if isinstance(thing, types.CodeType):
         return thing.co_code, thing.co_names, [_bytecode(constant) for constant in thing.co_consts]

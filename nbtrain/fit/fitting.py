@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -28,17 +29,21 @@ from ..engine.signals import short_interrupt
 from .assembly import Job, Setup, assemble
 from .baseline import baseline_of
 from .carryover import Carryover
+from .describing import describe_config
 from .naming import lost_steps, names_of_fit
-from .resuming import data_changes, meet
+from .resuming import data_changes, edits_since, meet
 from .run import Run, load_run
 from .running import load_callbacks, show_stored, take_on, train
-from .settings import changes
+from .settings import callback_settings, changes
 from ..preflight.gate import Gate
 
 # %% auto #0
 __all__ = ['Fits', 'Fitter']
 
 # %% ../../nbs/fit/fitting.ipynb #e5fcbd8b
+_TURNS = threading.Condition()  # not in the trainer, which may be pickled
+
+
 class Fits:
     "The fits of one trainer so far."
 
@@ -49,6 +54,7 @@ class Fits:
         self.job: Job | None = None  # of the last run
         self.head: Run | None = None  # the run that the learner's state comes from
         self.state: State | None = None  # of the fit that is running
+        self._threads: list[int] = []  # those that are using the model, once for each use
 
     def require_idle(self) -> None:
         "Refuse what cannot be done during a fit."
@@ -56,16 +62,40 @@ class Fits:
             raise ConfigError("This trainer is in the middle of a fit. A callback has state.stop and state.restore.")
 
     @contextmanager
+    def in_use(self) -> Iterator[None]:
+        "One thread at a time: they share the model's modes and the random streams. A look waits for another look."
+        own = threading.get_ident()
+        with _TURNS:
+            while self._threads and self._threads[0] != own:
+                if self._is_fitting:
+                    raise ConfigError(
+                        "This trainer is in the middle of a fit in another thread, and using its model now would change "
+                        "the training. Do this in a callback, or after the fit; or load a checkpoint into a second model."
+                    )
+                _TURNS.wait(0.1)
+            self._threads.append(own)
+        try:
+            yield
+        finally:
+            with _TURNS:
+                self._threads.pop()
+                _TURNS.notify_all()
+
+    _is_fitting = False
+
+    @contextmanager
     def exclusive(self) -> Iterator[None]:
         "One fit at a time, for this trainer and for its folder."
         self.require_idle()
-        try:
-            with ExitStack() as lock, self.world.together("the end of the fit"):
-                if self.store:
-                    self.store.claim(self.world, until=lock)
-                yield
-        finally:
-            self.state = None
+        with self.in_use():
+            try:
+                self._is_fitting = True
+                with ExitStack() as lock, self.world.together("the end of the fit"):
+                    if self.store:
+                        self.store.claim(self.world, until=lock)
+                    yield
+            finally:
+                self.state, self._is_fitting = None, False
 
     def is_paused(self) -> bool:
         "Whether the last fit can be resumed."
@@ -95,6 +125,11 @@ class Fits:
             updater.resting, updater.streak = settings_of(updater.optimizer), 0
         self.carryover.restore(saved)
         load_callbacks(Dispatcher(self.setup.callbacks), saved)
+        if head and saved.parts["carried"].get(""):  # another trainer's is another program's
+            job = self.job
+            hooks = Dispatcher([self.setup.callbacks, job.callbacks if job else ()])
+            carried = learner.carried(hooks, job and job.feed, {"train": job and job.feed.data})
+            carried.restore(saved.parts["carried"], learner.device)
         streams, self.head = saved.parts["bookmark"]["rng"], head
         rng.restore(
             streams if self.world.size == 1 else {**rng.capture(), "owned": streams["owned"]}, learner.generators
@@ -182,9 +217,9 @@ class Fitter(Fits):
             return False
         with tentatively(self.learner.optimizers.values()):
             loop = self.assemble(replace(job, number=last.number))
-            is_other = changes(last.settings, loop.state.settings) or data_changes(
-                loop, self.unpacked(self.runs[-1].last)
-            )
+            saved = self.unpacked(self.runs[-1].last)
+            is_other = changes(last.settings, loop.state.settings) or data_changes(loop, saved)
+            is_other = is_other or (not self.world.rank and edits_since(loop, saved))
             return not self.world.any("comparing the last fit", is_other)
 
     def resume(self, again: Job | None = None) -> Run | None:
@@ -202,12 +237,23 @@ class Fitter(Fits):
             loop = self.assemble(job)
             if again is not None and world.any("comparing the data", data_changes(loop, saved)):
                 return None
+            if again is not None:
+                self._describe_again(loop, job)
             self.learner.check_fits(saved.parts["learner"])
             self.state, loop.state.plan = loop.state, replace(loop.state.plan, preflight=run.preflight)
             if folder := run.dir:
                 world.first("tidying the folder", lambda: tidy(folder, stored))
             undo.pop_all()
         return self._run(loop, job, run.parent, saved, in_new_trainer=False)
+
+    def _describe_again(self, loop: Loop, job: Job) -> None:
+        "The paused cell has made its callbacks anew, and may have changed the configuration."
+        settings = {**job.settings, "callbacks": callback_settings(loop)}
+        if self.setup.config is not None:
+            if found := changes(settings["config"], describe_config(self.setup.config), "config."):
+                lines = "; ".join(f"{key} was {old!r}, is now {new!r}" for key, (old, new) in found.items())
+                raise ConfigError(f"The paused fit cannot go on: {lines}. Put these back, or use another dir=.")
+        loop.state.settings = job.settings = settings
 
     def _run(self, loop: Loop, job: Job, parent: Run | None, saved: SavedFit | None, in_new_trainer: bool) -> Run:
         self.name(loop, _lost(loop.state) if in_new_trainer else ())

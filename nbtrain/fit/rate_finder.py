@@ -95,6 +95,7 @@ def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any]) -> Iterator[
     generators = [*learner.generators, *feed.generators, *rng.owned(*callbacks)]
     stateful = [learner, Dispatcher(callbacks), *([feed.data] if feed.kind == "own" else [])]
     with unchanged(*learner.modules, *learner.optimizers.values(), *generators, *stateful) as undo, torch.enable_grad():
+        undo.enter_context(learner.carried(Dispatcher(callbacks), feed, {"train": feed.data}).trying())
         undo.callback(feed.load_state_dict, feed.state_dict())
         undo.callback(feed.close)
         undo.callback(learner.engine.reset)
@@ -121,6 +122,7 @@ def _losses(loop: Loop, rates: Sequence[float], bar: Any) -> list[float]:
         for group in updater.optimizer.param_groups:
             group["lr"] = 1.0
     start_training(state.model)
+    updater.refit()
     losses: list[float] = []
     while len(losses) < len(rates) and not _has_exploded(losses):
         if not feed.active or feed.done:

@@ -33,6 +33,8 @@ def _reschedule(loop: Loop, saved: SavedFit, steps: int, is_news: bool) -> None:
         is_remade = schedule.is_made_here or saved.settings[key] != loop.state.settings[key]
         if not is_remade or isinstance(schedule.scheduler, ReduceLROnPlateau):
             continue
+        carried = saved.parts["carried"]
+        saved.parts["carried"] = {**carried, "": [each for each in carried.get("", ()) if carried[each]["root"] != key]}
         for _ in range((saved.first_step + steps) // updater.every - saved.first_step // updater.every):
             schedule.step()
         groups = [{**old, **new} for old, new in zip(stored, settings_of(schedule.optimizer))]

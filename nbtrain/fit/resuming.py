@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import CheckpointError, ConfigError, listed, warn
+from ..base.reach import ARRAYS
 from ..checkpoint.format import SavedFit
 from ..checkpoint.run_store import RunStore, newest_of, tidy
 from ..data.identity import differences
 from ..engine.loop import Loop
+from .edits import edits
 from .replanning import extend, resize
 from .settings import changes
 
 # %% auto #0
-__all__ = ['data_changes', 'compare_fits', 'warn_if_outdated', 'warn_if_inexact', 'meet']
+__all__ = ['data_changes', 'compare_fits', 'edits_since', 'warn_if_outdated', 'warn_if_inexact', 'meet']
 
 # %% ../../nbs/fit/resuming.ipynb #41711534
 def _is_resized(loop: Loop, saved: SavedFit) -> bool:
@@ -48,6 +51,10 @@ def compare_fits(loop: Loop, saved: SavedFit, fit: Path, is_last: bool) -> bool:
     "Refuse a `saved` fit that is not that of `loop`. Tells whether the budget has grown."
     changed, unit = changes(saved.settings, loop.state.settings), loop.state.plan.budget.unit
     has_grown = unit in changed and (changed[unit][0] or math.inf) < changed[unit][1]
+    if (
+        "config" not in saved.settings and "made_from" not in saved.parts["record"]
+    ):  # it was stored before there were any
+        changed.pop("config", None)
     if has_grown and is_last:
         del changed[unit]
     if (has_grown and is_last) or _is_resized(loop, saved):  # a scheduler's length follows the number of steps
@@ -73,20 +80,65 @@ def compare_fits(loop: Loop, saved: SavedFit, fit: Path, is_last: bool) -> bool:
     return has_grown
 
 # %% ../../nbs/fit/resuming.ipynb #945fd3eb
-def _edits(loop: Loop, saved: SavedFit) -> list[str]:
-    before, now = saved.settings["environment"], loop.state.settings["environment"]
-    edited = changes(before["code"], now["code"]) if before["python"] == now["python"] else {}
-    reasons = [f"the code of {name} has changed" for name in edited]
-    if callbacks := ({*saved.parts["callbacks"]} ^ {*loop.hooks.stateful()}) - {"Checkpoints", "Snapshots"}:
+def _other_data(loop: Loop, saved: SavedFit) -> Iterator[str]:
+    "Data in another kind of container has no entry to be refused by."
+    for role, word in (("train", "training"), ("valid", "validation")):
+        both = (saved.parts["data"][role], loop.data.fingerprints[role])
+        old, new = ({key: each[key] for key in each if key.startswith("contents")} for each in both)
+        if old and new and not old.keys() & new.keys() and not {*old.values()} <= {*new.values()}:
+            yield f"the {word} data holds other samples, or holds them in another form"
+
+
+def _excused(loop: Loop, saved: SavedFit) -> list[str]:
+    "The paths whose values may differ: tensors that the checkpoint replaces, and what follows from the budget."
+    carried, places = saved.parts["carried"], loop.carried.survey.reach.places
+    paths = [path for path in carried.get("", ()) if path in places and isinstance(places[path].value, ARRAYS)]
+    unit, is_resized = loop.state.plan.budget.unit, _is_resized(loop, saved)
+    if is_resized or saved.settings.get(unit) != loop.state.settings[unit]:
+        paths += [name for name in loop.carried.job.optimizers if "schedule" in name]
+    return [*paths, *(["train", "valid"] if is_resized else [])]
+
+
+def edits_since(loop: Loop, saved: SavedFit) -> list[str]:
+    "How the program of `loop` differs from that of the `saved` fit, in ways that do not refuse it."
+    before, now = saved.parts["record"].get("made_from"), loop.state.plan.made_from
+    callbacks = {*saved.parts["callbacks"]} ^ {*loop.hooks.stateful()}
+    if before and now:
+        reasons = edits(before, now, _excused(loop, saved))
+        callbacks |= {*before["callbacks"]} ^ {*now["callbacks"]}
+    else:
+        old, new = saved.settings["environment"], loop.state.settings["environment"]
+        edited = changes(old["code"], new["code"]) if old["python"] == new["python"] else {}
+        reasons = [f"the code of {name} has changed" for name in edited]
+    found = changes(saved.settings["callbacks"], loop.state.settings["callbacks"])
+    found |= (
+        changes(saved.settings.get("config", {}), loop.state.settings.get("config", {}), "config.") if before else {}
+    )
+    reasons += [f"{key} was {old!r}, is now {new!r}" for key, (old, new) in found.items()]
+    reasons += [] if _is_resized(loop, saved) else _other_data(loop, saved)
+    if callbacks := callbacks - {"Checkpoints", "Snapshots"}:
         reasons.append(f"these callbacks were added or removed: {listed(sorted(callbacks))}")
-    return reasons
+    return [*reasons[:8], f"{len(reasons) - 8} more things have changed"] if reasons[9:] else reasons
+
+
+def _shared_edits(loop: Loop, saved: SavedFit) -> list[str]:
+    return loop.state.world.first("comparing the program", lambda: edits_since(loop, saved))  # it is rank 0's
+
+
+def _note(saved: SavedFit, kind: str, message: str) -> None:
+    record, epoch = saved.parts["record"], saved.parts["progress"]["epoch"]
+    record["events"] = [*record["events"], {"step": saved.step, "epoch": epoch, "kind": kind, "message": message}]
 
 
 def warn_if_outdated(loop: Loop, saved: SavedFit) -> None:
     "Say if the `saved` fit, which has ended, was not trained by quite this program."
-    if reasons := _edits(loop, saved):
-        advice = "To train it anew, use overwrite=True."
-        warn(f"{loop.state.name} is the stored result, but since then {'; '.join(reasons)}. {advice}")
+    if reasons := _shared_edits(loop, saved):
+        message = (
+            f"{loop.state.name} is the stored result, but since then {'; '.join(reasons)}. Nothing was trained: these "
+            "are the old weights and numbers. To train it anew, use overwrite=True in place of resume=True, or another dir=."
+        )
+        _note(saved, "outdated", message)
+        warn(message)
 
 
 def warn_if_inexact(loop: Loop, saved: SavedFit) -> None:
@@ -94,7 +146,9 @@ def warn_if_inexact(loop: Loop, saved: SavedFit) -> None:
     found = changes(saved.settings["environment"], loop.state.settings["environment"], "environment.")
     changed = {key.removeprefix("environment."): values for key, values in found.items()}
     reasons = [f"{key} was {old}, is now {new}" for key, (old, new) in changed.items() if not key.startswith("code.")]
-    reasons += _edits(loop, saved)
+    if edited := _shared_edits(loop, saved):
+        _note(saved, "edit", f"the fit went on after an edit: {'; '.join(edited)}")
+        reasons += edited
     if not saved.parts["progress"]["settled"]:
         reasons.append("it was cut off in the middle of a step")
     if reasons:

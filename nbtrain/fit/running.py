@@ -12,10 +12,9 @@ from contextlib import contextmanager, nullcontext
 from ..base import rng
 from ..base.copies import clone
 from ..base.errors import EventError, warn
-from ..base.modules import modes_of
 from ..checkpoint.disk import DiskCheckpoints
 from ..checkpoint.format import SavedFit
-from ..checkpoint.record import Recorder, stored_status
+from ..checkpoint.record import Recorder
 from ..checkpoint.saving import Checkpoints
 from ..core.callback import Dispatcher
 from ..engine.loop import Loop
@@ -24,6 +23,7 @@ from ..engine.signals import deferred_signals
 from .assembly import Setup, display_for
 from .baseline import baseline_after
 from .carryover import Carryover
+from .made_from import note_leftovers
 from .resuming import warn_if_inexact, warn_if_outdated
 from .run import Run, find_checkpoints, run_of
 from .settings import drift_of
@@ -40,6 +40,8 @@ def _hand_on(loop: Loop, setup: Setup, carryover: Carryover) -> None:
         learner.updaters[name].resting = settings_of(schedule.optimizer)
     carryover.step, carryover.epoch, carryover.feed, carryover.restored = state.step, state.epoch, loop.feed, None
     carryover.streams = None if setup.seed is None and state.world_size == 1 else rng.capture(learner.generators)
+    if state.plan.made_from:
+        note_leftovers(loop.carried.survey_again(), state.plan.made_from)
     carryover.drift, carryover.baseline = drift_of(learner, state.settings), baseline_after(loop)
 
 # %% ../../nbs/fit/running.ipynb #4b0ca90c
@@ -71,6 +73,7 @@ def train(
     "Run `loop`, from `saved` if that is given. Tells also whether any rank got SIGTERM."
     progress, world = loop.progress, loop.learner.world
     with deferred_signals(progress) as signals, rng.preserved() if world.size > 1 else nullcontext():
+        loop.arrive()
         if saved is not None:
             warn_if_inexact(loop, saved)
             loop.load_state_dict(saved.parts)
@@ -107,11 +110,12 @@ def take_on(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None, 
     "Stand as if `loop` had just ended as the `saved` fit did."
     warn_if_outdated(loop, saved)
     with rng.preserved() if loop.state.world_size > 1 else nullcontext():
-        modes = modes_of(loop.state.model)
+        loop.arrive()
         loop.load_state_dict(saved.parts)
         loop.progress.end_as(saved.parts["progress"])
-        loop.leave(modes)
         load_callbacks(loop.hooks, saved)
+        loop.carried.load(saved.parts["carried"], loop.learner.device)
+        loop.leave()
         with _recorded(loop, setup, carryover, parent) as run:
             return run
 
@@ -119,7 +123,7 @@ def take_on(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None, 
 def show_stored(loop: Loop, setup: Setup) -> None:
     "Complete the record of a fit that was only taken on, and show it."
     for recorder in loop.hooks.callbacks.values():
-        if isinstance(recorder, Recorder) and stored_status(recorder.folder) != loop.state.status:
+        if isinstance(recorder, Recorder) and not recorder.is_up_to_date(loop.state):
             recorder.on_train_end(loop.state)
     display = Dispatcher([display_for(setup, loop.hooks.callbacks.values())])
     display.fire("on_train_begin", loop.state)

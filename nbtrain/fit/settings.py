@@ -22,10 +22,10 @@ from ..base.modules import names_of
 from ..engine.learner import Learner
 from ..engine.loop import Loop
 from .describing import code_checksum, describe
-from .reads import reads
+from .made_from import reads_of
 
 # %% auto #0
-__all__ = ['objects_of', 'drift_of', 'settings_of_fit', 'changes']
+__all__ = ['objects_of', 'drift_of', 'settings_of_fit', 'callback_settings', 'changes']
 
 # %% ../../nbs/fit/settings.ipynb #9230b4b1
 def _class_of(module: nn.Module) -> str:
@@ -80,12 +80,9 @@ def _code_of(loop: Loop) -> dict[str, str]:
 
 # %% ../../nbs/fit/settings.ipynb #a5dd4b04
 def _reads_of(loop: Loop) -> dict[str, dict[str, str]]:
-    forwards = {updater.prefix: updater.forward for updater in loop.step.updaters}
-    readers = {prefix + name: getattr(each, name) for prefix, each in forwards.items() for name in ("loss", "step")}
-    readers |= {f"metrics/{name}": metric for name, metric in loop.validation.metrics.items()}
-    writers = [method for listeners in loop.hooks.listeners.values() for _, method in listeners]
-    writers += [part for each in loop.hooks.callbacks.values() for part in getattr(each, "__dict__", {}).values()]
-    return {name: found for name, reader in readers.items() if (found := reads(reader, writers))}
+    job = loop.carried.job
+    readers = {**job.computers, **{f"metrics/{name}": metric for name, metric in job.metrics.items()}}
+    return {name: found for name, reader in readers.items() if (found := reads_of(reader, loop.carried.survey))}
 
 # %% ../../nbs/fit/settings.ipynb #01aae487
 def _one_or_all(values: list[Any]) -> Any:
@@ -135,7 +132,7 @@ def settings_of_fit(loop: Loop, drift: Mapping[str, tuple[Any, Any]], **given: A
         "validates": loop.valid is not None,
         "valid_every": loop.validation.when,
         "metrics": dict(loop.validation.metrics),
-        "callbacks": {name: each.settings() for name, each in loop.hooks.callbacks.items() if _declares(each)},
+        "callbacks": callback_settings(loop),
         "from_step": state.step,
         "model": _class_of(uncompiled(state.model)),
         "trainable": f"{len(trainable)} tensors #{zlib.crc32(' '.join(trainable).encode()):08x}",
@@ -144,8 +141,10 @@ def settings_of_fit(loop: Loop, drift: Mapping[str, tuple[Any, Any]], **given: A
     return describe(settings)
 
 
-def _declares(callback: Any) -> bool:
-    return inspect.ismethod(getattr(callback, "settings", None))
+def callback_settings(loop: Loop) -> dict[str, Any]:
+    "The settings of each callback that has any."
+    methods = {name: getattr(each, "settings", None) for name, each in loop.hooks.callbacks.items()}
+    return describe({name: method() for name, method in methods.items() if method and inspect.ismethod(method)})
 
 # %% ../../nbs/fit/settings.ipynb #1e209b93
 def changes(before: Mapping[str, Any], now: Mapping[str, Any], path: str = "") -> dict[str, tuple[Any, Any]]:

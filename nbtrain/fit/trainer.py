@@ -30,10 +30,11 @@ from ..data import make_feed
 from ..data.feed import Feed
 from ..data.identity import digest
 from ..display import make_display
+from ..engine.carried import Carried
 from ..engine.compiling import compile_options
 from ..engine.evaluate import gather, measure
 from ..engine.forward import PRECISIONS, Forward
-from ..engine.learner import Learner
+from ..engine.learner import Learner, LearnerServices
 from ..engine.optimizers import build_optimizer, check_rate, follow
 from ..engine.schedules import settings_of
 from ..engine.update import Phase, Updater
@@ -47,7 +48,7 @@ from nbtrain.fit.arguments import (
     run_store,
 )
 from .assembly import Job, Setup, finite_feed, new_state
-from .describing import describe
+from .describing import describe, describe_config
 from .fitting import Fitter
 from .naming import member
 from .rate_finder import RateSweep, find_rate
@@ -91,6 +92,7 @@ class Trainer:
         preflight: Preflight | bool = True,  # the default checks, your own, or False for none
         on_nonfinite: str = "raise",  # or "skip" the step, or "ignore": no guard
         progress: str | bool = "auto",  # or "widget", "html", "bar", "text", or False for no display
+        config: Any = None,  # your own hyperparameters, for the record: a mapping, a dataclass or a namespace
     ) -> None:
         check_parts(model, loss, step, seed)
         metrics, options, world = named_metrics(metrics), compile_options(compile), join(parallel)
@@ -107,7 +109,9 @@ class Trainer:
             store=run_store(dir, resume, overwrite),
             on_nonfinite=choose("on_nonfinite", on_nonfinite, ("raise", "skip", "ignore")),
             progress=progress,
+            config=config,
         )
+        describe_config({} if config is None else config)  # to refuse anything else at once
         make_display(progress)  # to refuse a misspelt name at once
         Dispatcher(self._setup.callbacks)  # likewise for a hook
         clip, lr = None if clip is None else positive("clip", clip, whole=False), None if lr is None else check_rate(lr)
@@ -229,8 +233,9 @@ class Trainer:
     def restore(self, checkpoint: Any) -> None:
         "Go back to `checkpoint` (or its file, or a run's last): weights, optimizer, counters and random state."
         self._fitter.require_idle()
-        self._follow_model()
-        self._restore(checkpoint_of(checkpoint))
+        with self._fitter.in_use():
+            self._follow_model()
+            self._restore(checkpoint_of(checkpoint))
 
     def _restore(self, checkpoint: Mapping[str, Any], has_rate: bool = False) -> None:
         asked = settings_of(self.optimizer)[0]
@@ -262,6 +267,7 @@ class Trainer:
         budget = Budget.of(*amounts) if amounts != [None] * 3 else Budget()
         others = [given.arguments[name] for name in ("lr", "schedule", "valid_every", "callbacks", "name")]
         with (
+            self._fitter.in_use(),
             self._learner.world.together("the end of the check"),
             tentatively(self._learner.optimizers.values()),
             rng.preserved(),
@@ -278,25 +284,27 @@ class Trainer:
     ) -> RateSweep:
         "Try rising rates, and suggest one. The model, the optimizer and the random streams are left as they were."
         self._fitter.require_idle()
-        self._follow_model()
-        with self._learner.world.together("the end of lr_find"):
+        with self._fitter.in_use(), self._learner.world.together("the end of lr_find"):
+            self._follow_model()
             return find_rate(self._fitter, train, low, high, steps)
 
     @contextmanager
     def _passing_over(self, data: Any, role: str) -> Iterator[Feed]:
-        with (world := self._learner.world).together("the end of the data"):
+        with self._fitter.in_use(), (world := self._learner.world).together("the end of the data"):
             feed = finite_feed(data, role, world)
             with self._learner.looking(*feed.generators):
                 yield feed
 
-    def _onlooker(self) -> tuple[State, Dispatcher, Learner]:
+    def _onlooker(self, feed: Feed) -> tuple[State, Dispatcher, Learner, Carried, Feed]:
         self.model.to(self.device)
         plan, hooks = Plan(directions=directions_of(self._setup.metrics)), Dispatcher(self._setup.callbacks)
-        state = new_state(plan, self._learner, self._fitter.carryover, hooks)
+        state, last = new_state(plan, self._learner, self._fitter.carryover), self._fitter.job
+        carried = self._learner.carried(hooks, data={"train": last and last.feed.data, "valid": feed.data})
+        state.services = LearnerServices(self._learner, hooks, carried=carried)
         if (running := self._fitter.state) is not None:
             state.step, state.epoch = running.step, running.epoch
         state.training = False
-        return state, hooks, self._learner
+        return state, hooks, self._learner, carried, feed
 
     def evaluate(
         self,
@@ -306,7 +314,7 @@ class Trainer:
         if isinstance(data, Mapping) and is_named_sets(data):
             return {f"{name}/{key}": value for name, each in data.items() for key, value in self.evaluate(each).items()}
         with self._passing_over(data, "The data to evaluate") as feed:
-            return measure(*self._onlooker(), feed, self._setup.metrics) or {}
+            return measure(*self._onlooker(feed), self._setup.metrics) or {}
 
     def predict(
         self,
@@ -317,4 +325,4 @@ class Trainer:
         if getattr(data, "shuffle", False) is True or isinstance(getattr(data, "sampler", None), RandomSampler):
             warn("This data is shuffled, so the predictions are not in the order of its rows.")
         with self._passing_over(data, "The data to predict") as feed:
-            return gather(*self._onlooker(), feed, step)
+            return gather(*self._onlooker(feed), step)
