@@ -137,7 +137,7 @@ def notebook(code, space=None):
         ("def helper(): return 0.0", "helper()", "def helper(): return 0.25", "helper"),
         ("S = 0.0\nhelper = lambda: S", "helper()", "S = 0.25", "S"),
         ("W = torch.zeros(3)", "float(W[1])", "W[1] = 0.25", "W"),
-        ("crit = nn.CrossEntropyLoss()", "crit.label_smoothing", "crit.label_smoothing = 0.25", "crit"),
+        ("crit = nn.CrossEntropyLoss()", "crit.label_smoothing", "crit.label_smoothing = 0.25", "crit.label_smoothing"),
     ],
 )
 def test_a_loss_is_also_what_it_reads(setup, smoothing, edit, name, tmp_path):

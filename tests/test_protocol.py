@@ -91,9 +91,9 @@ def test_phases_make_one_step():
 
 KEYS = {
     "": "format_version model optimizers scaler loss_buffers extra_state scheduler step epoch rng data history metrics "
-    "callbacks settings scores fit",
+    "callbacks carried settings scores fit",
     "fit": "first_step total_steps samples_seen logs events lr_scale name status reason settled stop id elapsed origin "
-    "recorded judged since valid_every base streaks has_learned modes trainable",
+    "recorded judged since valid_every base streaks has_learned modes trainable reshaped made_from",
     "data": "place kind fingerprint valid_fingerprint",
     "rng": "python numpy torch cuda owned",
     "metrics": "totals objects",

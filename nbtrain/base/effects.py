@@ -83,7 +83,7 @@ _PASSING = (
 )  # they hand on their arguments' items
 
 
-class _Reader:
+class _Follower:
     "Follows one code object, and those inside it."
 
     def __init__(self, code: types.CodeType, label: str = "") -> None:
@@ -92,7 +92,7 @@ class _Reader:
         self.branches: list[tuple[int, int, Chains, Chains]] = []  # with the offsets that each governs
         self.latest: dict[str, Chains] = {}  # the sources of each local variable
         self.keywords: tuple[str, ...] = ()
-        self.steps = [each for each in dis.get_instructions(code) if each.opname not in ("PRECALL", "EXTENDED_ARG")]
+        self.steps = list(dis.get_instructions(code))
 
     def pop(self, count: int) -> list[Value]:
         taken = [self.stack.pop() if self.stack else _UNKNOWN for _ in range(count)]
@@ -110,7 +110,9 @@ class _Reader:
             self.offset = step.offset
             if (other := arrivals.pop(step.offset, None)) is not None:
                 falls_in = self.steps[self.index - 1].opname not in _ENDS and len(other) == len(self.stack)
-                self.stack = [one | two for one, two in zip(self.stack, other)] if falls_in else other
+                self.stack = self._merged(self.stack, other) if falls_in else other
+            if step.opname in ("PRECALL", "EXTENDED_ARG"):
+                continue
             if step.opcode in dis.hasjrel:
                 self._jump(step, arrivals)
             elif any(word in step.opname.split("_") for word in _VARIABLES):
@@ -122,6 +124,13 @@ class _Reader:
                 if start < effect.offset < end:
                     effect.guards, effect.tests = effect.guards | guards, effect.tests | tests
         return self.effects
+
+    def _merged(self, stack: list[Value], other: list[Value]) -> list[Value]:
+        "`other`, where it differs also with the values of `stack`, and with what chose between the two."
+        choice = Value(
+            inputs=NONE.union(*(reads for start, end, reads, _ in self.branches if start < self.offset <= end))
+        )
+        return [two if one is two else one | two | choice for one, two in zip(stack, other)] + other[len(stack) :]
 
     def _jump(self, step: dis.Instruction, arrivals: dict[int, list[Value]]) -> None:
         top, stack = self.stack[-1] if self.stack else _UNKNOWN, self.stack
@@ -135,8 +144,9 @@ class _Reader:
             change = dis.stack_effect(step.opcode, step.arg, jump=is_taken)
             self.stack = stack[: len(stack) + change] + [top.then(ITEM)] * change
             if is_taken and step.argval > step.offset:
-                known = arrivals.get(step.argval, self.stack)
-                arrivals[step.argval] = [one | two for one, two in zip(self.stack, known)]
+                arrivals[step.argval] = self._merged(self.stack, arrivals.get(step.argval, self.stack))
+            elif is_taken:  # what a loop has built is there when it ends
+                arrivals |= {offset: self._merged(self.stack, other) for offset, other in arrivals.items()}
 
     def _variables(self, step: dis.Instruction) -> None:
         verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
@@ -188,7 +198,7 @@ class _Reader:
             self._shuffle(name, argument, change)
 
 # %% ../../nbs/base/effects.ipynb #d8f20403
-class _Interpreter(_Reader):
+class _Interpreter(_Follower):
     def _shuffle(self, name: str, argument: int, change: int) -> None:
         stack = self.stack
         if name in ("COPY", "SWAP"):

@@ -39,6 +39,10 @@ class Meaning:
     places: list[Place] = field(default_factory=list)  # those of its last link
     owners: Things = field(default_factory=dict)  # what that link was taken from
     callees: list[tuple[Function, list[Things]]] = field(default_factory=list)  # with the arguments that are bound
+    is_filling: bool = False  # whether it is a container's method that adds to it, and returns nothing
+
+
+_FILLING = ("append", "appendleft", "extend", "insert", "add", "update")
 
 
 class Meanings:
@@ -123,6 +127,8 @@ class Resolver(Meanings):
 
     def _link(self, before: Meaning, link: str) -> Meaning:
         found = Meaning(keys=set(before.keys), owners=before.things)
+        if link == CALL and before.is_filling:
+            return Meaning()
         if link == CALL:
             for function, bound in before.callees:
                 self.bind(function, bound)
@@ -133,6 +139,8 @@ class Resolver(Meanings):
             return found
         for (_, is_inside), thing in before.things.items():
             self._part(found, thing, link, is_inside)
+        is_own_method = found.callees or not all(isinstance(each, CONTAINERS) for each in before.things.values())
+        found.is_filling = link in _FILLING and not is_own_method and (bool(before.things) or link == "append")
         exact = (thing for (_, is_inside), thing in found.things.items() if not is_inside)
         found.callees += [each for thing in exact for each in self.callees(thing, [])]
         return found

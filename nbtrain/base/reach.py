@@ -14,7 +14,7 @@ from collections import UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,8 @@ from .copies import ATOMS
 from .effects import globals_of
 
 # %% auto #0
-__all__ = ['ABSENT', 'CONTAINERS', 'ARRAYS', 'NAMESPACES', 'WIDEST', 'Part', 'is_own_file', 'is_own', 'library_of', 'Place',
-           'has_named_entries', 'attributes_of', 'library_words', 'Reach']
+__all__ = ['ABSENT', 'CONTAINERS', 'ARRAYS', 'NAMESPACES', 'WIDEST', 'Part', 'is_own_file', 'is_own', 'own_class', 'library_of',
+           'Place', 'has_named_entries', 'attributes_of', 'library_words', 'Reach']
 
 # %% ../../nbs/base/reach.ipynb #f819e55d
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
@@ -43,20 +43,37 @@ def is_own_file(file: str) -> bool:
 
 @cache
 def _is_own_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return name == "__main__" or (name.partition(".")[0] not in sys.stdlib_module_names and is_own_file(file or ""))
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names or package.startswith(("_cython", "pybind11")):
+        return name == "__main__"
+    files = (getattr(sys.modules.get(each), "__file__", None) for each in (name, package))
+    return name == "__main__" or is_own_file(next(filter(None, files), ""))
 
 
 def is_own(thing: Any) -> bool:
     "Whether a class, a function or a Python module is the user's, rather than an installed library's."
     if type(thing) is types.FunctionType:
         return is_own_file(thing.__code__.co_filename)
-    return _is_own_module(thing.__name__ if issubclass(type(thing), types.ModuleType) else str(thing.__module__))
+    name = thing.__name__ if issubclass(type(thing), types.ModuleType) else thing.__module__
+    if name == "builtins":  # as it is for a class that `exec` has made
+        return any(type(each) is types.FunctionType and is_own(each) for each in vars(thing).values())
+    return type(name) is str and _is_own_module(name)
+
+
+@lru_cache(1024)
+def _origin(kind: type) -> tuple[type | None, str]:
+    own = next(filter(is_own, kind.__mro__), None)  # torch makes subclasses of the user's, to shard or parametrize them
+    return own, "" if own else str(kind.__module__).partition(".")[0]
+
+
+def own_class(thing: Any) -> type | None:
+    "The user's class that `thing` is an instance of, if any."
+    return _origin(type(thing))[0]
 
 
 def library_of(thing: Any) -> str:
-    "The package that the class of `thing` comes from."
-    return str(type(thing).__module__).partition(".")[0]
+    "The package that the class of `thing` comes from; empty for the user's own."
+    return _origin(type(thing))[1]
 
 # %% ../../nbs/base/reach.ipynb #6b282745
 ABSENT: Any = type("Absent", (), {"__module__": __name__})()  # the value of a place that is not set
@@ -104,7 +121,7 @@ class Place:
 # %% ../../nbs/base/reach.ipynb #3aae7556
 CONTAINERS, ARRAYS = (dict, list, tuple, set, frozenset, deque), (torch.Tensor, np.ndarray)
 NAMESPACES = (types.SimpleNamespace, Namespace, UserDict, UserList)
-WIDEST, _DEEPEST, _MOST = 64, 8, 200_000
+WIDEST, _DEEPEST, _MOST = 64, 12, 200_000
 _OF_MODULES = frozenset(vars(nn.Module())) - {"training"}
 _HOOKS = sorted(name for name in _OF_MODULES if name.endswith(("ward_hooks", "ward_pre_hooks")))
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -143,24 +160,30 @@ def _attributes(thing: Any) -> Iterator[Part]:
     table, is_torchs = attributes_of(thing), library_of(thing) == "torch"
     hidden = ("state", "param_groups", "defaults") if isinstance(thing, torch.optim.Optimizer) else _OF_MODULES
     for key, value in list(table.items()):
-        if type(key) is str and key not in hidden and not (is_torchs and key[:1] == "_" and type(value) not in ATOMS):
+        if type(key) is str and key not in hidden and not (is_torchs and key[:1] == "_"):
             yield key, value, table
     if isinstance(thing, nn.Module):
         for kind in ("modules", "parameters", "buffers"):
             yield from ((key, value, parts) for parts in [table_of(thing, kind)] for key, value in parts.items())
         if hooks := tuple(hook for name in _HOOKS if table.get(name) for hook in table[name].values()):
             yield "hooks()", hooks, ()
-    elif is_own(type(thing)):
+    elif own_class(thing):
         for kind in filter(is_own, type(thing).__mro__):
             slots = [key for key, value in vars(kind).items() if type(value) is types.MemberDescriptorType]
             yield from ((key, getattr(thing, key, ABSENT), None) for key in slots)
+
+
+def _may_be_code(value: Any) -> bool:
+    return any(
+        callable(each) or own_class(each) for each in (value[:WIDEST] if type(value) in (tuple, list) else [value])
+    )
 
 
 def _words(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*(_words(each) for each in code.co_consts if type(each) is types.CodeType))
 
 
-@cache
+@lru_cache(1024)
 def library_words(kind: type) -> frozenset[str]:
     "The attributes that the library classes among the bases of `kind` may read."
     bases = [base for base in kind.__mro__ if not is_own(base) and base is not nn.Module]
@@ -214,12 +237,18 @@ class Reach:
                 continue
             self.parts[id(thing)] = {}
             is_box = issubclass(kind, CONTAINERS)
-            invites = is_invited if is_box else not (is_own(kind) or issubclass(kind, (type, types.FunctionType)))
+            invites = is_invited if is_box else not (own_class(thing) or issubclass(kind, (type, types.FunctionType)))
             for place in self._places(thing, kind):
                 if self._is_new(place) and depth < _DEEPEST:
                     is_layer = issubclass(kind, nn.Module) and issubclass(type(place.value), nn.Module)
                     is_ours = library_of(place.value) == "nbtrain" and not callable(place.value)
-                    waiting.append((place.value, 0 if is_layer else depth + 1, invites and not is_ours))
+                    waiting.append(
+                        (
+                            place.value,
+                            0 if is_layer or kind is types.FunctionType else depth + 1,
+                            invites and not is_ours,
+                        )
+                    )
 
     def _may_enter(self, kind: type, is_invited: bool) -> bool:
         if issubclass(kind, (*ARRAYS, *rng.GENERATORS, types.ModuleType)):
@@ -228,10 +257,10 @@ class Reach:
             kind, (*CONTAINERS, *NAMESPACES, nn.Module, Dataset, type, types.FunctionType)
         ):
             return True
-        package = str(kind.__module__).partition(".")[0]
-        if package == "torch" and issubclass(kind, torch.optim.Optimizer):
+        own, package = _origin(kind)
+        if package == "torch" and (issubclass(kind, torch.optim.Optimizer) or ".distributed." in kind.__module__):
             return False
-        return is_own(kind) or hasattr(kind, "cache_info") or (is_invited and package not in sys.stdlib_module_names)
+        return bool(own) or hasattr(kind, "cache_info") or (is_invited and package not in sys.stdlib_module_names)
 
     def _places(self, thing: Any, kind: type) -> Iterable[Place]:
         if kind is types.FunctionType:
@@ -242,11 +271,11 @@ class Reach:
             return list(self._members(thing)) if is_own(thing) else []
         parts = list(_items(thing) if issubclass(kind, CONTAINERS) else _attributes(thing))
         if library_of(thing) == "nbtrain":
-            parts = [part for part in parts if callable(part[1]) or type(part[1]) in (tuple, list)]
+            parts = [part for part in parts if _may_be_code(part[1])]
         found = [self.add(thing, *part) for part in parts]
-        if is_own(kind):
+        if own := own_class(thing):
             found.append(
-                self.add(thing, "__class__", kind, (), path=f"class {kind.__name__}" * (id(kind) not in self.things))
+                self.add(thing, "__class__", own, (), path="" if id(own) in self.things else f"class {own.__name__}")
             )
         return found
 

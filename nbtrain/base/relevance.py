@@ -5,6 +5,7 @@
 # %% ../../nbs/base/relevance.ipynb #9085ff63
 from __future__ import annotations
 
+import sys
 import types
 from collections import UserDict, UserList, defaultdict
 from collections.abc import Iterable
@@ -24,7 +25,9 @@ from nbtrain.base.reach import (
     Reach,
     attributes_of,
     is_own,
+    library_of,
     library_words,
+    own_class,
 )
 
 # %% auto #0
@@ -95,7 +98,9 @@ class _Wholes(Resolver):
             isinstance(thing, dict) and id(thing) in self.named
         ):
             return [place for place in parts if place.key == "__wrapped__"]
-        if isinstance(thing, nn.Module) or is_own(kind):
+        if library_of(thing) == "nbtrain":
+            return [place for place in parts if not callable(thing) or callable(place.value)]
+        if isinstance(thing, nn.Module) or own_class(thing):
             table, words = attributes_of(thing), library_words(kind)
             is_used = isinstance(thing, CONTAINERS)
             return [p for p in parts if p.key != "__class__" and (is_used or p.key in words or p.table is not table)]
@@ -103,10 +108,10 @@ class _Wholes(Resolver):
 
     def _entries(self, thing: Any) -> list[tuple[Function, list[Things]]]:
         kind = type(thing)
-        if not is_own(kind):
-            hooks = self.reach.parts.get(id(thing), {}).get("hooks()")
-            found = [each for hook in (hooks.value if hooks else ()) for each in self.callees(hook, [things_of(thing)])]
-            return found if isinstance(thing, type) else found + self.callees(thing, [])
+        held = self.reach.parts.get(id(thing), {}).get("hooks()")
+        hooks = [each for hook in (held.value if held else ()) for each in self.callees(hook, [things_of(thing)])]
+        if not own_class(thing):
+            return hooks if isinstance(thing, type) else hooks + self.callees(thing, [])
         theirs = [base for base in kind.__mro__ if not is_own(base) and base is not object]
         names = dict.fromkeys(name for base in kind.__mro__ for name in self.reach.parts.get(id(base), ()))
         entries = _ENTRIES if id(thing) in self._given else _ENTRIES[:8]
@@ -115,9 +120,7 @@ class _Wholes(Resolver):
         ]
         places = [place for name in called for place in self.members(thing, name)]
         self.matters.update(place.at for place in places)
-        hooks = self.reach.parts.get(id(thing), {}).get("hooks()")
-        methods = [*(place.value for place in places), *(hooks.value if hooks else ())]
-        return [each for method in methods for each in self.callees(method, [things_of(thing)])]
+        return hooks + [each for place in places for each in self.callees(place.value, [things_of(thing)])]
 
 # %% ../../nbs/base/relevance.ipynb #242e2213
 class _Slice(_Wholes):
@@ -155,6 +158,8 @@ class _Slice(_Wholes):
             places = [] if link == ITEM else [place for place in found.places if place.holder is not function]
             boxes: Things = {}
             for (number, is_inside), owner in found.owners.items():
+                if isinstance(owner, types.ModuleType) and not is_own(owner):
+                    continue
                 if is_inside or link == ITEM or number not in self.reach.parts or isinstance(owner, ARRAYS):
                     boxes[number, is_inside] = owner
                 elif link not in self.reach.parts[number] and (table := self._table(owner)) is not False:
@@ -195,11 +200,12 @@ class _Slice(_Wholes):
                 named = {key: things for key, things in given.items() if isinstance(key, str)}
                 self.bind(callee, [*bound, *(things for key, things in given.items() if key not in named)], named)
                 matters |= callee in self.acting
-            changes = effect.use == "dropped" or name in _CHANGING or name.endswith("_")
+            changes = effect.use == "dropped" or found.is_filling or name in _CHANGING or name.endswith("_")
             if found.callees or not (changes or effect.use):
                 continue
             library = next(iter(self.meaning(function, chain[:1]).things.values()), None)
-            if isinstance(library, types.ModuleType | Function | types.BuiltinFunctionType | type):
+            library = sys.modules.get(_package(library)) if type(library) is types.BuiltinFunctionType else library
+            if isinstance(library, types.ModuleType | Function | type) and not is_own(library):
                 if _package(library) in ("torch", "numpy", "random", "heapq", "bisect") and "save" not in name:
                     matters |= "seed" in name or (effect.use == "with" and function in self.acting)
                     first = effect.arguments.get(0) if changes else None

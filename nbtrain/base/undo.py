@@ -17,13 +17,15 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from . import rng
 from .compat import CAN_DISPATCH, DispatchMode, arguments_of, written_by
+from .modules import parameters_of
 from .reach import ARRAYS, Place, Reach, attributes_of
 
 # %% auto #0
-__all__ = ['refill', 'is_dense', 'is_summable', 'Snapshot', 'Undo', 'seed_quietly']
+__all__ = ['refill', 'is_dense', 'is_summable', 'Memo', 'held_by', 'Undo', 'seed_quietly']
 
 # %% ../../nbs/base/undo.ipynb #0ab56c9c
 def _contents(container: Any) -> list[Any]:
@@ -56,7 +58,7 @@ def is_summable(thing: Any) -> bool:
 
 # %% ../../nbs/base/undo.ipynb #5cbb0e3a
 class _CopyOnWrite(DispatchMode):
-    def __init__(self, undo: Snapshot) -> None:
+    def __init__(self, undo: Memo) -> None:
         super().__init__()
         self.undo = undo
 
@@ -79,7 +81,7 @@ def _differs(now: Any, before: Any) -> bool:
 _MAX_LENGTH = 200_000
 
 
-class Snapshot:
+class Memo:
     "What `places` and `things` hold now, with at most `budget` bytes of large tensors copied."
 
     def __init__(self, places: Iterable[Place], things: Iterable[Any], budget: float = math.inf) -> None:
@@ -134,7 +136,7 @@ class Snapshot:
         "`put_back`, for these places and for what they hold now."
         wanted = set(map(id, values.values())) | {id(value) for place, value in self.places if place in values}
         wanted |= {id(data) for tensor, data, _, _ in self.tensors if id(tensor) in wanted}
-        part = Snapshot((), ())
+        part = Memo((), ())
         part.places = [each for each in self.places if each[0] in values]
         part.containers, part.copies = (
             [row for row in rows if id(row[0]) in wanted] for rows in (self.containers, self.copies)
@@ -159,7 +161,20 @@ class Snapshot:
                 tensor.grad, tensor.requires_grad = gradient, requires_grad
 
 # %% ../../nbs/base/undo.ipynb #19fabb2d
-class Undo(Snapshot):
+def held_by(optimizer: Optimizer, parameters: Iterable[torch.Tensor] | None = None) -> list[Any]:
+    "The things that a step of `optimizer` changes, in `parameters` or in all."
+    parameters = parameters_of(optimizer) if parameters is None else list(parameters)
+    tables = [table for each in parameters if isinstance(table := optimizer.state.get(each), dict)]
+    return [
+        optimizer.state,
+        *optimizer.param_groups,
+        *parameters,
+        *tables,
+        *(v for each in tables for v in each.values()),
+    ]
+
+
+class Undo(Memo):
     "Remembers all that `roots` can reach, copying at most `budget` bytes of large tensors."
 
     def __init__(self, *roots: Any, budget: int = 2**26) -> None:
@@ -171,7 +186,8 @@ class Undo(Snapshot):
         tables += [part for each in modules for part in vars(each).values() if id(part) not in reach.things]
         places = [Place("", "", each, "__class__", None) for each in modules]  # a lazy layer takes another class
         places += [place for place in reach.places.values() if place.table is None or place.table is place.holder]
-        super().__init__(places, [*things, *tables], budget)
+        tables += [part for each in things if isinstance(each, Optimizer) for part in held_by(each)]
+        super().__init__(places, {id(each): each for each in (*things, *tables)}.values(), budget)
         self.containers += [(attributes_of(each), []) for each in entered if not attributes_of(each)]
         self.generators = list({id(each): each for each in (*rng.owned(*roots), *dict(self.states))}.values())
         streams = (each for each in things if isinstance(each, Iterator) and not hasattr(each, "fileno"))

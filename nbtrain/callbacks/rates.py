@@ -18,7 +18,7 @@ from .kit import SpansFits, check_when, optimizers_of, settings_from, within
 from ..conditions import Condition, takes_an_argument
 from ..core.callback import Callback
 from ..core.state import State
-from ..engine.schedules import put_back, settings_of
+from ..engine.schedules import put_back, settings_of, without_objects
 
 # %% auto #0
 __all__ = ['LinearWarmup', 'ConstantWarmup', 'EpochSchedule', 'ReduceOnPlateau']
@@ -129,7 +129,7 @@ class EpochSchedule(Callback):
         self._is_running = False
 
     def state_dict(self) -> dict[str, Any]:
-        states = [each.state_dict() for each in self.schedulers]
+        states = [without_objects(each.state_dict()) for each in self.schedulers]
         return {"states": states, "bases": self.bases, "epochs": self.epochs, "done": self.done}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

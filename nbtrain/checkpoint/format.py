@@ -138,7 +138,7 @@ def _for_rank(checkpoint: Mapping[str, Any], world: World, mesh: Any) -> dict[st
         state["metrics"] = {**state["metrics"], "is_borrowed": world.rank > 0}
     elif world.rank:
         own = state["ranks"][world.rank]
-        state |= {**own, **{key: {**state[key], **own[key]} for key in _BY_NAME if key in state}}
+        state |= {**own, **{key: {**state[key], **own[key]} for key in _BY_NAME if key in own}}
     if mesh is not None:
         for key, flags in state.get("was_sharded", {}).items():
             state[key] = {name: _cut_again(each, flags.get(name, []), mesh) for name, each in state[key].items()}

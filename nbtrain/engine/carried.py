@@ -5,9 +5,8 @@
 # %% ../../nbs/engine/carried.ipynb #df50f0d5
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,276 +14,37 @@ import torch
 from torch import nn
 
 from ..base import rng
-from ..base.copies import clone
-from ..base.errors import ConfigError, listed, warn
+from ..base.errors import ConfigError, warn
 from ..base.preserve import Buffers
-from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, attributes_of, is_own, library_of
+from ..base.reach import ARRAYS, CONTAINERS, Place
 from ..base.tree import leaves
-from ..base.undo import Snapshot
-from ..data.feed import Feed
-from .optimizers import load_in_place
-from .packing import Packer, Unkeepable, Unpacker, mark_of
-from .survey import LARGE, SMALL, JobParts, Survey, size_of, state_kept
+from ..base.undo import Memo, held_by
+from .keeping import TOO_LARGE, Keeper, lost_words
+from .survey import SMALL, size_of, state_kept, written_weights
 
 # %% auto #0
-__all__ = ['Changes', 'lost_words', 'Carried']
+__all__ = ['Carried']
 
-# %% ../../nbs/engine/carried.ipynb #57441394
-@dataclass
-class Changes:
-    "What a trainer's fits have changed, by path."
-
-    paths: set[str] = field(default_factory=set)
-    left: dict[str, Any] = field(default_factory=dict)  # their marks when the last fit ended
-
-
-def _has_state_dict(thing: Any) -> bool:
-    is_whole = not isinstance(thing, nn.Module | type) and library_of(thing) != "nbtrain"
-    return is_whole and hasattr(type(thing), "state_dict") and hasattr(type(thing), "load_state_dict")
-
-
-def _holds_tensors(value: Any) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-    return len(items) > 0 and all(isinstance(each, torch.Tensor) and each.ndim for each in items)
-
-
-class _Observer:
-    def __init__(self, job: JobParts, changes: Changes, feed: Feed | None, generators: list[Any]) -> None:
-        self.job, self.changes, self.feed = job, changes, feed
-        self._elsewhere = set(map(id, [*generators, *(feed.generators if feed else ())]))
-        self._survey: Survey | None = None
-
-    @property
-    def survey(self) -> Survey:
-        "The latest one."
-        self._survey = self._survey or Survey(self.job)
-        return self._survey
-
-    def survey_again(self) -> Survey:
-        self._survey = Survey(self.job)
-        return self._survey
-
-    def _is_replayed(self, place: Place) -> bool:
-        "Whether the feed finds its place by running the code that changes `place` again."
-        feed, survey = self.feed, self.survey
-        if place.root == "train" and feed and feed.kind in ("indices", "list"):
-            if not any(place.holder is each for each in feed.owners):
-                return False
-        elif place.root not in self.job.data:
-            return False
-        return all(each.function in survey.passes for each in survey.relevance.writes_to(place))
-
-    def _is_average(self, place: Place) -> bool:
-        if isinstance(place.holder, nn.Module) and id(place.holder) not in self.survey.layers:
-            return place.table is not attributes_of(place.holder) and isinstance(place.value, torch.Tensor)
-        writes = self.survey.relevance.writes_to(place)
-        is_fixed = not isinstance(place.value, list) or len(place.value) == self._lengths.get(place.path)
-        return any(each.is_update for each in writes) and is_fixed and _holds_tensors(place.value)
-
-    _lengths: Mapping[str, int] = {}
-
-    def candidates(self) -> Iterator[Place]:
-        "The places that belong in a checkpoint if they change, and that no other part of it has."
-        survey = self.survey
-        saved = self._elsewhere | {id(each) for each in (*self.job.model.parameters(), *self.job.model.buffers())}
-        for place in survey.reach.places.values():
-            holder = place.holder
-            if place.root.startswith(("metrics/", "state")) or place.key in ("__class__", "__bases__"):
-                continue
-            if id(holder) in survey.layers and (survey.is_weight(place) or place.key == "training"):
-                continue
-            is_alias = id(place.value) in saved and id(holder) not in survey.layers
-            is_given = place.root == "extra_state" and not isinstance(holder, nn.Module)
-            is_torchs = (
-                place.root in self.job.optimizers
-                and library_of(holder) == "torch"
-                and holder is self.job.optimizers[place.root]
-            )
-            if is_alias or is_given or is_torchs or id(place.value) in self._elsewhere or self._is_replayed(place):
-                continue
-            if survey.is_state(place) or self._is_average(place):
-                yield place
-
-    def mark(self, place: Place) -> Any:
-        return mark_of(place.get(), LARGE if self.survey.relevance.writes_to(place) else SMALL)
-
-    def begin(self) -> None:
-        "Mark everything as the program has made it."
-        self._first = self.survey.reach
-        self._lengths = {path: len(p.value) for path, p in self._first.places.items() if isinstance(p.value, list)}
-        self._marks = {place.path: self.mark(place) for place in self.candidates()}
-
-    def changed(self) -> list[Place]:
-        "Look again. What the code writes counts as changed if it is small, so that an early checkpoint has it too."
-        self._survey = None
-        found = []
-        for place in self.candidates():
-            is_written = bool(self.survey.relevance.writes_to(place)) and place.root not in self.job.data
-            is_object = _has_state_dict(place.value) and self.survey.reach.homes[id(place.value)] is place
-            is_due = is_object or place.path in self.changes.paths or (is_written and size_of(place.value) <= SMALL)
-            if is_due or self._has_changed(place):
-                found.append(place)
-        self.changes.paths.update(place.path for place in found)
-        return found
-
-    def _has_changed(self, place: Place) -> bool:
-        if place.path in self._marks:
-            return bool(self.mark(place) != self._marks[place.path])
-        before = self._first.places.get(place.path)  # it may only now have been found to matter
-        return before is None or before.value is not place.value
-
-# %% ../../nbs/engine/carried.ipynb #00ffe9f5
-_HOW = (
-    "To keep it, give it (or what holds it) state_dict and load_state_dict, or hold its state as tensors or plain data."
-)
-
-
-class _Keeper(_Observer):
-    doubts: Mapping[str, str] = {}  # why the state at these paths is known to be lost
-
-    def _is_in_state_dict(self, place: Place) -> bool:
-        homes = self.survey.reach.homes
-        return _has_state_dict(place.holder) or (
-            id(place.holder) in homes and self._is_in_state_dict(homes[id(place.holder)])
-        )
-
-    def lost(self) -> dict[str, str]:
-        "The state that no checkpoint can hold, with the reason."
-        survey, found = self.survey, dict(self.doubts)
-        has_workers = getattr(self.job.data.get("train"), "num_workers", 0)
-        for place in self.candidates():
-            is_stream = (
-                isinstance(place.value, Iterator)
-                and not is_own(type(place.value))
-                and not hasattr(place.value, "fileno")
-            )
-            if (
-                is_stream
-                and id(place.value) not in map(id, self.job.data.values())
-                and not self._is_in_state_dict(place)
-            ):
-                found[place.path] = "is an iterator"
-            elif has_workers and place.root == "train" and type(place.value) in (int, float):
-                if any(each.is_update and each.function in survey.passes for each in survey.relevance.writes_to(place)):
-                    found[place.path] = "changes inside the loader's workers"
-        return found
-
-    def state_dict(self) -> dict[str, Any]:
-        places, entries = self.changed(), dict[str, Any]()
-        reach, relevance = self.survey.reach, self.survey.relevance
-        packer = Packer(reach, self._first, self.job.model)
-        for place in places:
-            if id(place.holder) in packer.covered:
-                continue
-            home = reach.homes.get(id(place.holder))
-            entry = entries[place.path] = {"root": place.root, "of": home and home.path, "key": place.key}
-            covered = set(packer.covered)
-            try:
-                entry["value"] = packer.pack(place.value)
-            except Unkeepable:
-                packer.covered, writes = covered, relevance.writes_to(place)
-                is_remade = bool(writes) and all(
-                    each.is_fresh and each.function in self.survey.passes for each in writes
-                )
-                is_lazy = (
-                    bool(writes) and all(each.is_fill for each in writes) and not isinstance(place.value, nn.Module)
-                )
-                if not (is_remade or is_lazy or library_of(place.holder) == "nbtrain") and (
-                    writes or is_own(type(place.holder)) or place.key == "hooks()"
-                ):
-                    entry["expects"] = _outline(place.value)
-            if _has_state_dict(place.value):
-                with suppress(Unkeepable, TypeError, NotImplementedError):  # its parts are places too
-                    entry["state"] = Packer(reach, self._first, self.job.model).pack(place.value.state_dict(), 1)
-        gone = [place for path, place in self._first.places.items() if path in self._marks and path not in reach.places]
-        for place in gone:
-            if isinstance(place.holder, dict) and (home := reach.homes.get(id(place.holder))) and place.get() is ABSENT:
-                entries[place.path] = {
-                    "root": place.root,
-                    "of": home.path,
-                    "key": place.key,
-                    "value": {"kind": "absent"},
-                }
-        entries |= {path: {**entries.get(path, {"root": ""}), "lost": why} for path, why in self.lost().items()}
-        return {**entries, "": list(entries)}  # which are this rank's
-
-    def _find(self, path: str, entry: Mapping[str, Any]) -> Place | None:
-        reach = self.survey.reach
-        if (place := reach.places.get(path)) is None and (
-            home := reach.places.get(entry["of"]) or reach.roots.get(entry["of"])
-        ):
-            if isinstance(holder := home.get(), dict) or (type(entry["key"]) is str and hasattr(holder, "__dict__")):
-                if not isinstance(holder, type) and not isinstance(entry.get("value"), nn.Module):
-                    return Place(
-                        path,
-                        "",
-                        holder,
-                        entry["key"],
-                        ABSENT,
-                        holder if isinstance(holder, dict) else attributes_of(holder),
-                    )
-        return place
-
-    def _load(self, entries: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-        "Gives the entries that found no place."
-        self._survey, left, states = None, {}, []
-        unpacker = Unpacker(self.survey.reach, self.job.model, device)
-        for path, entry in entries.items():
-            try:
-                if (place := self._find(path, entry)) is None or entry.get(
-                    "expects", _outline(place.get())
-                ) != _outline(place.get()):
-                    raise Unkeepable
-                if "value" in entry:
-                    place.set(unpacker.unpack(entry["value"]))
-                if "state" in entry and _has_state_dict(place.get()):
-                    states.append((place.get(), unpacker.unpack(entry["state"])))
-            except Unkeepable:
-                left[path] = entry
-        for thing, state in states:
-            load_in_place(thing, state)
-        return left
-
-    def load(self, saved: Mapping[str, Any], device: torch.device) -> dict[str, str]:
-        "Put what `state_dict` gave in its places. Gives what is lost, with the reason."
-        entries = {path: saved[path] for path in saved.get("", ())}
-        lost = {path: entry["lost"] for path, entry in entries.items() if "lost" in entry}
-        entries = {path: entry for path, entry in entries.items() if entry.keys() & {"value", "expects", "state"}}
-        self.changes.paths.update(entries)
-        left = self._load(entries, device) if entries else {}
-        left = self._load(left, device) if left else {}  # the first round may have made their holders
-        self._survey = None if entries else self._survey
-        for path, entry in left.items():
-            if entry["root"] in self.survey.reach.roots and "expects" in entry:
-                lost[path] = f"is a {entry['expects']} that training made"
-            elif entry["root"] in self.survey.reach.roots and self._find(path, entry):
-                lost[path] = "holds objects that training made"
-        return lost
-
-
-def _outline(value: Any) -> str:
-    name = getattr(value, "__name__", None) if callable(value) and not isinstance(value, nn.Module) else None
-    size = f" of {len(value)}" if isinstance(value, CONTAINERS) else ""
-    return f"function {name}" if name else f"{type(value).__name__}{size}"
-
-
-def lost_words(lost: Mapping[str, str]) -> str:
-    "Which state a checkpoint lacks, and the repair."
-    return f"{listed([f'{path} {why}' for path, why in lost.items()], 5)}, so the checkpoint cannot hold it. {_HOW}"
-
-# %% ../../nbs/engine/carried.ipynb #2760bb3b
+# %% ../../nbs/engine/carried.ipynb #e1286c79
 def _is_spoilt(value: Any) -> bool:
     with suppress(ConfigError):  # it is nested too deeply
-        for _, leaf in leaves(list(value) if isinstance(value, CONTAINERS) and not isinstance(value, dict) else value):
+        for _, leaf in leaves(list(value) if isinstance(value, CONTAINERS[1:]) else value):
             if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.isfinite().all():
                 return True
-            if isinstance(leaf, float | np.floating | np.ndarray) and np.asarray(leaf).dtype.kind == "f":
-                if not np.isfinite(leaf).all():
-                    return True
+            is_float = isinstance(leaf, float | np.floating | np.ndarray) and np.asarray(leaf).dtype.kind == "f"
+            if is_float and not np.isfinite(leaf).all():
+                return True
     return False
 
 
-class Carried(_Keeper):
+def _is_heavy(value: Any) -> bool:
+    "Whether `value` is too large to copy in every step."
+    if isinstance(value, ARRAYS):
+        return size_of(value) > 16 * SMALL
+    return isinstance(value, CONTAINERS) and len(value) > 4096
+
+# %% ../../nbs/engine/carried.ipynb #44dc8302
+class Carried(Keeper):
     "The state of one fit, or of one look, that is in none of nbtrain's own objects."
 
     is_active = False  # whether `remember` has anything to do
@@ -293,35 +53,33 @@ class Carried(_Keeper):
     def begin(self) -> None:
         super().begin()
         self._steps, self.is_active = 0, True
-        self._choose([])
 
-    def _choose(self, changed: list[Place]) -> None:
-        survey, self._light, self._heavy, teachers = self.survey, list[Place](), list[Place](), []
+    def _choose(self) -> None:
+        "Find the places that a step changes, and the modules beside the model whose buffers it does."
+        survey, self._places, teachers = self.survey_again(), list[Place](), []
         for place in self.candidates():
-            writes, value = survey.relevance.writes_to(place), place.value
+            value = place.value
             if isinstance(value, nn.Module) and value.training and id(value) not in survey.switched:
                 teachers.append(value)
-            elif isinstance(value, nn.Parameter | nn.Module) or not survey.matters(place):
-                continue
-            elif (
-                writes
-                or isinstance(value, rng.GENERATORS)
-                or (place in changed and place.root not in self.job.optimizers)
-            ):
-                self._light.append(place)
+            elif not isinstance(value, nn.Parameter | nn.Module) and survey.matters(place):
+                is_theirs = place.root in self.job.data or place.root in self.job.optimizers
+                is_written = survey.relevance.writes_to(place) or isinstance(value, rng.GENERATORS)
+                if is_written or (not is_theirs and self._steps > 1 and self.has_changed(place)):
+                    self._places.append(place)
         self._buffers = Buffers(*teachers)
 
     def remember(self) -> None:
         "A step begins."
         self._steps += 1
+        if self._steps <= 2:
+            self._choose()
         if self._steps == 2:
-            self._choose(self.changed())
-            self.is_active = bool(self._light or self._buffers.slots)
+            self.is_active = bool(self._places or self._buffers.slots)
             if self.warns and (lost := self.lost()):
-                warn(f"Resuming this fit may not be exact: {lost_words(lost)}")
-        values = [(place, place.get()) for place in self._light]
-        self._heavy = [place for place, value in values if _is_heavy(value)]
-        self._before = Snapshot(self._light, [value for _, value in values if not _is_heavy(value)])
+                warn(f"Resuming this fit may not be exact, since {lost_words(lost)}")
+        values = {place: place.get() for place in self._places}
+        self._heavy = [place for place, value in values.items() if _is_heavy(value)]
+        self._before = Memo(self._places, [value for place, value in values.items() if place not in self._heavy])
         self._buffers.remember()
 
     def roll_back(self) -> None:
@@ -330,66 +88,37 @@ class Carried(_Keeper):
             self._before.put_back()
             self._buffers.put_back()
             passes, writes_to = self.survey.passes, self.survey.relevance.writes_to
-            changed = [
+            changed = (
                 p for p in self._heavy if any(each.function in passes and each.is_update for each in writes_to(p))
-            ]
-            self.doubts = {place.path: "was too large to be put back after the step that failed" for place in changed}
+            )
+            self.doubts = {place.path: TOO_LARGE for place in changed}
 
     def heal(self) -> None:
-        "The step was not finite, and is skipped."
+        "The step was not finite."
         if self.is_active and self._steps:
             self._buffers.put_back()
-            spoilt = {
-                place: place.get() for place in self._light if place not in self._heavy and _is_spoilt(place.get())
-            }
-            self._before.put_back_only(spoilt)
+            values = {place: place.get() for place in self._places}
+            self._before.put_back_only({place: value for place, value in values.items() if _is_spoilt(value)})
 
-    def looking(self, only_model: bool = False) -> AbstractContextManager[None]:
-        "After this block, what the forward pass reads is as it was. With `only_model`, what the model itself writes."
+    @contextmanager
+    def looking(self, only_model: bool = False) -> Iterator[None]:
+        "After this block, what the forward pass reads is as it was; with `only_model`, what the model itself writes."
         survey = self.survey
         places = [place for place in survey.reach.places.values() if survey.is_state(place, survey.read_in_passes)]
         if only_model:
-            writes = {place: survey.relevance.writes_to(place) for place in places if place.root == "model"}
-            places = [
-                place for place in writes if writes[place] and all(w.function in survey.passes for w in writes[place])
-            ]
-        return state_kept(survey, places)
+            writers = {place: {each.function for each in survey.relevance.writes_to(place)} for place in places}
+            places = [place for place in places if place.root == "model" and set() < writers[place] <= survey.passes]
+        with state_kept(survey, places), ExitStack() as undo:
+            if not only_model:
+                undo.callback(written_weights(survey).put_back)
+            yield
 
     @contextmanager
     def trying(self) -> Iterator[None]:
         "`looking`, for a block that trains: other optimizers, and averages of the weights, go back too."
-        places, roots = list(self.candidates()), self.survey.reach.roots
-        others = [
-            p.value
-            for p in places
-            if _has_state_dict(p.value) and self.survey.reach.homes[id(p.value)].path not in roots
-        ]
-        states = [(each, clone(each.state_dict())) for each in others if isinstance(each, torch.optim.Optimizer)]
-        with state_kept(self.survey, places):
-            try:
-                yield
-            finally:
-                for optimizer, state in states:
-                    load_in_place(optimizer, state)
-
-    def end(self) -> None:
-        "The fit is over."
-        if self.changes.paths:
-            self._survey = None
-            self.changes.left = {p.path: self.mark(p) for p in self.candidates() if p.path in self.changes.paths}
-
-    def restore(self, saved: Mapping[str, Any], device: torch.device) -> None:
-        "Go back to `saved`, except where the user has set another value since the last fit."
-        places, left = self.survey.reach.places, self.changes.left
-        edited = {path for path in left if path in places and self.mark(places[path]) != left[path]}
-        self.load({**saved, "": [path for path in saved.get("", ()) if path not in edited]}, device)
-        self.end()
-        self.changes.left |= {path: left[path] for path in edited}
-
-
-def _is_heavy(value: Any) -> bool:
-    return (
-        size_of(value) > 16 * SMALL
-        if isinstance(value, ARRAYS)
-        else isinstance(value, CONTAINERS) and len(value) > 4096
-    )
+        places = list(self.candidates())
+        others = [place.value for place in places if isinstance(place.value, torch.optim.Optimizer)]
+        others = [each for each in others if each not in self.job.optimizers.values()]
+        with state_kept(self.survey, places), ExitStack() as undo:
+            undo.callback(Memo((), [part for each in others for part in held_by(each)]).put_back)
+            yield

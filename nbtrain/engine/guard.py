@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from ..base.compat import NORMS_WITH_STATISTICS, bare_name
 from ..base.errors import NonFiniteError
 from ..base.modules import parameters_of
-from ..base.undo import Snapshot
+from ..base.undo import Memo, held_by
 from ..core.callback import Dispatcher
 from .overflow import huge_rows, learned_by, nonfinite_counts, overflowing_square
 from .transaction import Attempt, Transaction
@@ -96,8 +96,7 @@ class Guard:
         "Update float16 weights, and take the update back if it overflows."
         optimizer, model = updater.optimizer, self.state.model
         held = [each for each in parameters_of(optimizer) if each.grad is not None]
-        moments = [optimizer.state[each] for each in held if each in optimizer.state]
-        before = Snapshot((), [optimizer.state, *moments, *held, *(v for each in moments for v in each.values())])
+        before = Memo((), held_by(optimizer, held))
         updater.apply(scale)
         exempt = self.transaction.learner.exempt or {}
         found = nonfinite_counts(learned_by(model, {"": optimizer}))

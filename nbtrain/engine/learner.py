@@ -21,7 +21,8 @@ from ..base.reshaping import Shapes
 from ..core.callback import Dispatcher
 from ..core.state import State
 from ..data.feed import Feed
-from .carried import Carried, Changes
+from .carried import Carried
+from .observing import Changes
 from .optimizers import check_optimizer_state, load_optimizer_state, optimizer_state
 from .overflow import check_learned, learned_by, nonfinite_counts
 from .survey import JobParts

@@ -12,7 +12,7 @@ from ..base.copies import clone
 from ..base.errors import warn
 from ..base.modules import modes_of, set_modes, start_training
 from ..data.feed import Feed
-from .carried import lost_words
+from .keeping import TOO_LARGE, lost_words
 from .parts import DataIdentity, Record, Stateful
 from .step import Step
 from .validation import Validation
@@ -25,6 +25,27 @@ def place_of(epoch: int, feed: Feed) -> tuple[int, int]:
     "Whole epochs done, and batches of the next."
     return (epoch - 1, feed.consumed) if feed.active and not feed.done else (epoch, 0)
 
+# %% ../../nbs/engine/loop.ipynb #ac0009e9
+def _parts(step: Step, validation: Validation, data: DataIdentity) -> dict[str, Stateful]:
+    return {  # in the order of loading
+        "learner": step.transaction.learner,
+        "schedules": step.schedules,
+        "metrics": step.tally,
+        "validation": validation,
+        "record": Record(step.state),
+        "progress": step.progress,
+        "learning": step.learning,
+        "callbacks": step.hooks,
+        "data": data,
+        "bookmark": validation.bookmark,
+    }
+
+
+def _load_carried(loop: Loop, saved: Mapping[str, Any], in_new_trainer: bool) -> None:
+    lost = loop.carried.load(saved, loop.learner.device)
+    if lost := {path: why for path, why in lost.items() if in_new_trainer or why == TOO_LARGE}:  # else it is still here
+        warn(f"This fit resumes, but may not be bit-exact: {lost_words(lost)}")
+
 # %% ../../nbs/engine/loop.ipynb #741abf89
 class Loop:
     "One fit."
@@ -33,18 +54,7 @@ class Loop:
         self.step, self.validation, self.data, self.feed, self.valid = step, validation, data, data.train, data.valid
         self.state, self.progress, self.hooks, self.schedules = step.state, step.progress, step.hooks, step.schedules
         self.learner, self.carried = step.transaction.learner, step.transaction.carried
-        self.parts: dict[str, Stateful] = {  # in the order of loading
-            "learner": self.learner,
-            "schedules": self.schedules,
-            "metrics": step.tally,
-            "validation": validation,
-            "record": Record(self.state),
-            "progress": self.progress,
-            "learning": step.learning,
-            "callbacks": self.hooks,
-            "data": data,
-            "bookmark": validation.bookmark,
-        }
+        self.parts = _parts(step, validation, data)
 
     def _advance(self) -> None:
         state, progress, feed = self.state, self.progress, self.feed
@@ -115,9 +125,7 @@ class Loop:
         if saved is not None:  # again, for whatever the callbacks have just set up or reset
             self.load_state_dict(saved)
             self.hooks.load_state_dict(clone(saved["callbacks"]))
-            lost = self.carried.load(saved["carried"], self.learner.device)  # only now, as a flag may say "set up"
-            if lost := {path: why for path, why in lost.items() if in_new_trainer or path in self.carried.doubts}:
-                warn(f"This fit resumes, but may not be bit-exact: {lost_words(lost)}")
+            _load_carried(self, saved["carried"], in_new_trainer)  # only now, since a flag in it may say "set up"
             saved.clear()  # it may be three times as large as the model
         for updater in self.learner.updaters.values():
             updater.refit()

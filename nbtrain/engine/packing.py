@@ -22,13 +22,13 @@ from torch.nn.parameter import is_lazy
 
 from ..base import rng
 from ..base.copies import ATOMS
-from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Reach, attributes_of, has_named_entries, is_own
+from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, Reach, attributes_of, has_named_entries, is_own
 from ..base.shards import like, local
 from ..base.undo import is_dense, refill
 from ..data.identity import digest
 
 # %% auto #0
-__all__ = ['mark_of', 'Unkeepable', 'Packer', 'Unpacker']
+__all__ = ['mark_of', 'Unkeepable', 'StatePacker', 'StateUnpacker']
 
 # %% ../../nbs/engine/packing.ipynb #915bfbf9
 def mark_of(value: Any, most: int, depth: int = 0) -> Any:
@@ -76,11 +76,11 @@ def _is_record(kind: type) -> bool:
     return plain and not getattr(kind, "__slots__", ())
 
 
-class Packer:
-    "Packs values that are in `reach`. The program had made those in `first` before training began."
+class StatePacker:
+    "Packs values that are in `reach`. The program itself made those that have a home in `old`."
 
-    def __init__(self, reach: Reach, first: Reach, model: nn.Module) -> None:
-        self.reach, self.first, self.model = reach, first, model
+    def __init__(self, reach: Reach, old: Mapping[int, Place], model: nn.Module) -> None:
+        self.reach, self.old, self.model = reach, old, model
         self.covered: set[int] = set()  # what is packed with all of its contents
 
     def pack(self, value: Any, depth: int = 0) -> Any:
@@ -89,12 +89,12 @@ class Packer:
             return value
         if depth > 12:
             raise Unkeepable
-        old, home = self.first.homes.get(id(value)), self.reach.homes.get(id(value))
-        is_weight = bool(home) and isinstance(home.holder, nn.Module) and isinstance(value, nn.Parameter)  # type: ignore[union-attr]
+        old, home = self.old.get(id(value)), self.reach.homes.get(id(value))
+        is_weight = home is not None and isinstance(home.holder, nn.Module) and isinstance(value, nn.Parameter)
         stays = home is not None and (is_weight or (old is not None and old.path == home.path))
         if (packed := None if is_weight and depth else self._contents(value, depth, is_new=old is None)) is not None:
             self.covered.update([id(value)] * (packed["kind"] != "model"))
-            return {**packed, "into": home.path} if stays and home else packed
+            return {**packed, "into": home.path} if home and (stays or packed["kind"] == "model") else packed
         if (known := old or (home if is_weight else None)) is None:
             raise Unkeepable
         return {"kind": "same", "as": known.path}
@@ -127,8 +127,8 @@ class Packer:
         return None
 
 # %% ../../nbs/engine/packing.ipynb #d72f6d63
-class Unpacker:
-    "Gives what `Packer` packed to the objects in `reach`."
+class StateUnpacker:
+    "Gives what `StatePacker` packed to the objects in `reach`."
 
     def __init__(self, reach: Reach, model: nn.Module, device: torch.device) -> None:
         self.reach, self.model, self.device = reach, model, device
@@ -186,7 +186,8 @@ class Unpacker:
         return into
 
     def _model(self, packed: Mapping[str, Any], value: list[bool], into: Any) -> Any:
-        twin = copy.deepcopy(self.model)  # its weights are places of their own
+        is_made = type(into) is type(self.model) and into is not self.model
+        twin = into if is_made else copy.deepcopy(self.model)  # its weights are places of their own
         for parameter, is_trained in zip(twin.parameters(), value):
             parameter.requires_grad = is_trained
         return twin

@@ -21,7 +21,7 @@ from ..base.copies import clone
 from ..base.errors import ConfigError
 
 # %% auto #0
-__all__ = ['Settings', 'one_cycle', 'cosine', 'settings_of', 'put_back', 'Schedule', 'Schedules']
+__all__ = ['Settings', 'one_cycle', 'cosine', 'settings_of', 'put_back', 'without_objects', 'Schedule', 'Schedules']
 
 # %% ../../nbs/engine/schedules.ipynb #a648cf7a
 def _one_cycle(optimizer: Optimizer, total_steps: int, max_lr: Any = None, **options: Any) -> LRScheduler:
@@ -138,14 +138,14 @@ def _is_data(value: Any) -> bool:
     return not callable(value) and (isinstance(value, torch.Tensor) or not hasattr(value, "__dict__"))
 
 
-def _without_objects(state: Any) -> Any:
+def without_objects(state: Any) -> Any:
     "A copy of an inner scheduler would drive a copy of the optimizer. Its state is [carried](carried.ipynb) instead."
     if isinstance(state, list):
-        return [_without_objects(each) for each in state]
+        return [without_objects(each) for each in state]
     if not isinstance(state, dict):
         return state
     nested = {key for key, value in state.items() if isinstance(value, list) and any(type(x) is dict for x in value)}
-    return {k: _without_objects(v) if k in nested else v for k, v in state.items() if k in nested or _is_data(v)}
+    return {k: without_objects(v) if k in nested else v for k, v in state.items() if k in nested or _is_data(v)}
 
 
 class Schedule:
@@ -189,7 +189,7 @@ class Schedule:
 
     def state_dict(self) -> dict[str, Any] | None:
         has_state = hasattr(self.scheduler, "state_dict")
-        return _without_objects(self.scheduler.state_dict()) if has_state else None
+        return without_objects(self.scheduler.state_dict()) if has_state else None
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if state is not None:

@@ -19,14 +19,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..base.compat import is_persistent, table_of
 from ..base.meanings import WHOLE, Key
-from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, Reach, attributes_of, library_of
+from ..base.reach import ARRAYS, CONTAINERS, Place, Reach, attributes_of, library_of
 from ..base.relevance import Relevance
-from ..base.undo import Snapshot
+from ..base.shards import is_sharded
+from ..base.undo import Memo
 from ..core.batches import Batches
 from ..core.callback import EDITING_HOOKS, Dispatcher
 
 # %% auto #0
-__all__ = ['SMALL', 'LARGE', 'JobParts', 'size_of', 'Survey', 'snapshot_of', 'state_kept']
+__all__ = ['SMALL', 'LARGE', 'JobParts', 'size_of', 'Survey', 'memo_of', 'written_weights', 'state_kept']
 
 # %% ../../nbs/engine/survey.ipynb #1fbe0575
 @dataclass
@@ -71,11 +72,11 @@ SMALL, LARGE = 2**16, 2**25  # bytes
 class Survey:
     "The places of a job, and what its code does with them."
 
-    def __init__(self, job: JobParts) -> None:
-        self.job, steering = job, [None]
+    def __init__(self, job: JobParts, earlier: Survey | None = None) -> None:
+        self.job, steering, stopping = job, [None], [None]
         state = SimpleNamespace(model=job.model, loss_fn=next(iter(job.computers.values()), None))
-        names = "optimizer optimizers lr_scale stop restore batch targets outputs losses"
-        vars(state).update(dict.fromkeys(names.split(), steering))
+        names = "optimizer optimizers lr_scale restore batch targets outputs losses"
+        vars(state).update(dict.fromkeys(names.split(), steering), stop=stopping)
         data = {role: _source(each) for role, each in job.data.items()}
         metrics = {f"metrics/{name}": each for name, each in job.metrics.items()}
         roots = {"model": job.model, "extra_state": job.extra_state, **data, **job.computers, **job.optimizers}
@@ -91,11 +92,10 @@ class Survey:
         self.read_in_passes, self.passes = set(relevance.matters), set(relevance.functions)
         drivers = [each for each in self.reach.things.values() if isinstance(each, Optimizer | LRScheduler)]
         relevance.use(*job.optimizers.values(), *drivers, *metrics.values())
-        for name, callback in job.hooks.callbacks.items():
-            for hook in self._hooks_of(name, callback):
-                is_ours = getattr(hook, "__self__", None) is callback or hasattr(callback, "settings")
-                relevance.call(hook, state, is_used=is_ours)
-        relevance.settle()
+        self.shaping = self._acting(state, ignored="on_epoch_end")  # the callbacks that may change the weights
+        relevance.use(stopping)
+        self.acting = self._acting(state)  # and those that may end the fit
+        self.weights = {id(each) for each in (*job.model.parameters(), *job.model.buffers())}
         self.layers = set(map(id, job.model.modules()))
         modules = (each for each in job.computers.values() if isinstance(each, nn.Module))
         self.switched = self.layers.union(*(map(id, each.modules()) for each in modules))  # between train and eval
@@ -106,15 +106,20 @@ class Survey:
             return list(_held_functions(callback))
         return [method for listeners in self.job.hooks.listeners.values() for each, method in listeners if each == name]
 
-    def acting_callbacks(self) -> list[str]:
-        "The names of those whose own code may change the result."
-        callbacks = self.job.hooks.callbacks
-        return [name for name, each in callbacks.items() if self.relevance.acts(self._hooks_of(name, each))]
+    def _acting(self, state: Any, ignored: str = "") -> list[str]:
+        hooks = {name: self._hooks_of(name, each) for name, each in self.job.hooks.callbacks.items()}
+        for name, callback in self.job.hooks.callbacks.items():
+            for hook in hooks[name]:
+                is_used = library_of(callback) != "nbtrain" or hasattr(callback, "settings")
+                self.relevance.call(hook, state, is_used=is_used and hook != getattr(callback, ignored, None))
+        if ignored or any(hooks.values()):
+            self.relevance.settle()
+        return [name for name in hooks if self.relevance.acts(hooks[name])]
 
     def matters(self, place: Place, keys: set[Key] | None = None) -> bool:
         "Whether the result depends on `place`; with `keys`, by way of those."
         keys = self.relevance.matters if keys is None else keys
-        is_data = isinstance(place.value, (*ARRAYS, *CONTAINERS)) and place.value is not ABSENT
+        is_data = isinstance(place.value, (*ARRAYS, *CONTAINERS, Optimizer, LRScheduler))
         return place.root != "state" and (place.at in keys or (is_data and (WHOLE, id(place.value)) in keys))
 
     def is_weight(self, place: Place) -> bool:
@@ -128,6 +133,9 @@ class Survey:
         writes, value = self.relevance.writes_to(place), place.get()
         if writes and all(each.is_clock or not each.is_update for each in writes) and any(w.is_clock for w in writes):
             return True
+        home = self.reach.homes.get(id(place.holder))
+        if not writes and home and (isinstance(place.holder, CONTAINERS) or place.root in self.job.data):
+            return home.holder is not None and self.is_cache(home)
         if not writes or not all(each.is_fill for each in writes):
             return False
         has_items = place.at not in self.relevance.writes
@@ -155,35 +163,47 @@ class Survey:
         return not (isinstance(place.get(), torch.Tensor) or hasattr(holder, "initialize_parameters"))
 
 # %% ../../nbs/engine/survey.ipynb #df6c96c9
-def snapshot_of(survey: Survey, places: list[Place]) -> Snapshot:
+def memo_of(survey: Survey, places: list[Place]) -> Memo:
     "What `places` hold now."
     things = {}
     for place in places:
         value = place.get()
         is_light = not isinstance(value, ARRAYS) or (size_of(value) <= SMALL and not isinstance(value, nn.Parameter))
-        is_written = survey.relevance.writes_to(place) or _is_in_written_module(survey, place)
+        is_written = survey.relevance.writes_to(place) or _writers_around(survey, place)
         if is_light or (is_written and (place.root not in survey.job.data or size_of(value) <= LARGE)):
             things[id(value)] = value
-    return Snapshot(places, things.values())
+    return Memo(places, things.values())
 
 
-def _is_in_written_module(survey: Survey, place: Place) -> bool:
-    while isinstance(place.holder, nn.Module) and place.root != "model":
-        if survey.relevance.writes.get((WHOLE, id(place.holder))):
-            return True
+def _writers_around(survey: Survey, place: Place) -> set[Any]:
+    "The functions that change something inside a module that holds `place`."
+    found: set[Any] = set()
+    while isinstance(place.holder, nn.Module):
+        found.update(each.function for each in survey.relevance.writes.get((WHOLE, id(place.holder)), ()))
         place = survey.reach.homes[id(place.holder)]
-    return False
+    return found
+
+
+def written_weights(survey: Survey) -> Memo:
+    "The model's parameters that a forward pass may change, as it does those of a teacher inside the model."
+    found = []
+    for place in survey.reach.places.values():
+        if isinstance(place.value, nn.Parameter) and survey.is_weight(place):
+            writers = _writers_around(survey, place) | {each.function for each in survey.relevance.writes_to(place)}
+            found += [place.get()] if writers & survey.passes else []
+    is_whole = not any(map(is_sharded, survey.job.model.parameters()))
+    return Memo((), found if is_whole else (), budget=4 * LARGE)
 
 
 @contextmanager
 def state_kept(survey: Survey, places: list[Place]) -> Iterator[None]:
     "After this block `places` are as they were, unless it has put a new layer there."
-    snapshot = snapshot_of(survey, places)
+    memo = memo_of(survey, places)
     try:
         yield
     finally:
-        snapshot.places = [(place, value) for place, value in snapshot.places if not _is_layer(place)]
-        snapshot.put_back()
+        memo.places = [(place, value) for place, value in memo.places if not _is_layer(place)]
+        memo.put_back()
 
 
 def _is_layer(place: Place) -> bool:

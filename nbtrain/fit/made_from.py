@@ -24,7 +24,7 @@ from ..base.compat import was_rewritten
 from ..base.effects import instructions_of
 from ..base.meanings import RESULT
 from ..base.modules import model_state, names_of
-from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, Reach, is_own, library_of
+from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, Reach, library_of, own_class
 from ..base.relevance import Relevance
 from ..base.shards import local
 from ..base.undo import is_dense
@@ -97,7 +97,7 @@ def _is_setting(place: Place) -> bool:
         and not place.value
     ):
         return False
-    if isinstance(holder, (*CONTAINERS, type, types.FunctionType, types.CellType)) or is_own(type(holder)):
+    if isinstance(holder, (*CONTAINERS, type, types.FunctionType, types.CellType)) or own_class(holder):
         return not isinstance(place.key, int) or not isinstance(place.value, (*ARRAYS, *CONTAINERS)) or len(holder) <= 4  # type: ignore[arg-type]
     if isinstance(holder, DataLoader) or (is_torch_sampler(holder) and "Sampler" in type(holder).__name__):
         return key == "collate_fn"  # the rest are settings, or belong to the machine
@@ -168,15 +168,15 @@ def _texts(description: Mapping[str, Any]) -> set[tuple[str, str]]:
 
 
 def _describe(survey: Survey) -> dict[str, Any]:
-    acting = survey.acting_callbacks()
     places = [place for place in survey.reach.places.values() if survey.matters(place) and place.root != "extra_state"]
     places = [place for place in places if not (survey.is_weight(place) or survey.is_cache(place))]
     return {
-        "code": _code(survey.relevance, survey.job.hooks.callbacks.keys() - acting),
+        "code": _code(survey.relevance, survey.job.hooks.callbacks.keys() - survey.acting),
         "values": _named_values(survey.reach, places),
         "files": dict(_files(survey, places)),
         "weights": _weights(survey.job.model),
-        "callbacks": acting,
+        "callbacks": survey.shaping,
+        "stoppers": [name for name in survey.acting if name not in survey.shaping],
     }
 
 
@@ -196,9 +196,7 @@ def note_leftovers(survey: Survey, before: Mapping[str, Any]) -> None:
 # %% ../../nbs/fit/made_from.ipynb #75baf1c7
 def reads_of(reader: Any, survey: Survey) -> dict[str, str]:
     "A checksum of each value and helper that calling `reader` reads, by name."
-    if not is_own(reader if type(reader) is types.FunctionType else type(reader)) and not survey.relevance.callees(
-        reader, []
-    ):
+    if not (own_class(reader) or survey.relevance.callees(reader, [])):
         return {}
     relevance = Relevance(reach := Reach({"": reader}))
     relevance.use(reader)

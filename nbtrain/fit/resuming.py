@@ -105,7 +105,8 @@ def edits_since(loop: Loop, saved: SavedFit) -> list[str]:
     callbacks = {*saved.parts["callbacks"]} ^ {*loop.hooks.stateful()}
     if before and now:
         reasons = edits(before, now, _excused(loop, saved))
-        callbacks |= {*before["callbacks"]} ^ {*now["callbacks"]}
+        for kind in ("callbacks", "stoppers") if saved.status in ("finished", "stopped") else ("callbacks",):
+            callbacks |= {*before[kind]} ^ {*now[kind]}
     else:
         old, new = saved.settings["environment"], loop.state.settings["environment"]
         edited = changes(old["code"], new["code"]) if old["python"] == new["python"] else {}

@@ -41,7 +41,7 @@ def _hand_on(loop: Loop, setup: Setup, carryover: Carryover) -> None:
     carryover.step, carryover.epoch, carryover.feed, carryover.restored = state.step, state.epoch, loop.feed, None
     carryover.streams = None if setup.seed is None and state.world_size == 1 else rng.capture(learner.generators)
     if state.plan.made_from:
-        note_leftovers(loop.carried.survey_again(), state.plan.made_from)
+        note_leftovers(loop.carried.survey, state.plan.made_from)
     carryover.drift, carryover.baseline = drift_of(learner, state.settings), baseline_after(loop)
 
 # %% ../../nbs/fit/running.ipynb #4b0ca90c
