@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from forking import on_ranks
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import PauseAt, assert_same, batches, learned, make_trainer, numbers, seed_everything
 from torch import nn
@@ -162,7 +162,7 @@ def check_hidden(kind, home, user, step, folder):
         assert_same(found, script(folder / "smooth", None, valid=False))  # so validation has left no mark either
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@settings(max_examples=30, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(st.sampled_from(list(KINDS)), st.sampled_from(list(HOMES)), st.sampled_from(USERS), st.integers(1, 9))
 def test_hidden_state_gives_the_same_bits_or_is_named(tmp_path_factory, kind, home, user, step):
     check_hidden(kind, home, user, step, tmp_path_factory.mktemp("hidden"))

@@ -20,7 +20,7 @@ from ..base.reach import ARRAYS, CONTAINERS, Place
 from ..base.tree import leaves
 from ..base.undo import Memo, held_by
 from .keeping import TOO_LARGE, Keeper, lost_words
-from .survey import SMALL, size_of, state_kept, written_weights
+from .survey import LARGE, SMALL, size_of, state_kept, written_weights
 
 # %% auto #0
 __all__ = ['Carried']
@@ -103,14 +103,13 @@ class Carried(Keeper):
     @contextmanager
     def looking(self, only_model: bool = False) -> Iterator[None]:
         "After this block, what the forward pass reads is as it was; with `only_model`, what the model itself writes."
-        survey = self.survey
-        places = [place for place in survey.reach.places.values() if survey.is_state(place, survey.read_in_passes)]
+        survey, places = self.survey if only_model else self.survey_again(), self.read_in_passes()
         if only_model:
             writers = {place: {each.function for each in survey.relevance.writes_to(place)} for place in places}
             places = [place for place in places if place.root == "model" and set() < writers[place] <= survey.passes]
         with state_kept(survey, places), ExitStack() as undo:
             if not only_model:
-                undo.callback(written_weights(survey).put_back)
+                undo.callback(Memo((), [place.get() for place in written_weights(survey)], budget=4 * LARGE).put_back)
             yield
 
     @contextmanager

@@ -5,7 +5,6 @@
 # %% ../../nbs/engine/observing.ipynb #453961f3
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +48,8 @@ class Observer:
         self.job, self.changes, self.feed = job, changes, feed
         self._elsewhere = set(map(id, [*generators, *(feed.generators if feed else ())]))
         self._survey: Survey | None = None
+        self._candidates: list[Place] | None = None
+        self._read: list[Place] | None = None
         self._lengths: dict[str, int] = {}
 
     @property
@@ -57,7 +58,8 @@ class Observer:
         return self._survey or self.survey_again()
 
     def survey_again(self) -> Survey:
-        self._survey = Survey(self.job, self._survey)
+        if self._survey is None or not self._survey.is_current():
+            self._survey, self._candidates, self._read = Survey(self.job), None, None
         return self._survey
 
     def _is_replayed(self, place: Place) -> bool:
@@ -89,12 +91,26 @@ class Observer:
         has_grown = isinstance(place.value, list) and len(place.value) != self._lengths.get(place.path)
         return is_updated and not has_grown and _holds_tensors(place.value)
 
-    def candidates(self) -> Iterator[Place]:
+    def _is_candidate(self, place: Place) -> bool:
+        if place.root == "state" or place.key in ("__class__", "__bases__") or self._is_saved_elsewhere(place):
+            return False
+        return self.survey.is_state(place) or self._is_average(place)
+
+    def candidates(self) -> list[Place]:
         "The places that belong in a checkpoint if they change."
-        for place in self.survey.reach.places.values():
-            if place.root != "state" and place.key not in ("__class__", "__bases__"):
-                if not self._is_saved_elsewhere(place) and (self.survey.is_state(place) or self._is_average(place)):
-                    yield place
+        places = self.survey.reach.places.values()
+        if self._candidates is None:
+            self._candidates = list(filter(self._is_candidate, places))
+        return self._candidates
+
+    def read_in_passes(self) -> list[Place]:
+        "The state that a forward pass, or loading a batch, reads."
+        survey = self.survey
+        if self._read is None:
+            self._read = [
+                place for place in survey.reach.places.values() if survey.is_state(place, survey.read_in_passes)
+            ]
+        return self._read
 
     def mark(self, place: Place) -> Any:
         return mark_of(place.get(), LARGE if self.survey.relevance.writes_to(place) else SMALL)
@@ -103,13 +119,13 @@ class Observer:
         "Mark everything as the program has made it."
         self.first = self.survey.reach
         self._lengths = {path: len(p.value) for path, p in self.first.places.items() if isinstance(p.value, list)}
+        self._values = {path: place.value for path, place in self.first.places.items()}
         self.marks = {place.path: self.mark(place) for place in self.candidates()}
 
     def has_changed(self, place: Place) -> bool:
         if place.path in self.marks:
             return bool(self.mark(place) != self.marks[place.path])
-        before = self.first.places.get(place.path)  # it may only now have been found to matter
-        return before is None or before.value is not place.value
+        return self._values.get(place.path, self) is not place.value  # it has only now been found to matter
 
     def _is_due(self, place: Place) -> bool:
         "What the code writes is kept before it changes, if it is small, so that an early checkpoint has it too."

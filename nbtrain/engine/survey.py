@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..base.compat import is_persistent, table_of
+from ..base.copies import ATOMS
 from ..base.meanings import WHOLE, Key
-from ..base.reach import ARRAYS, CONTAINERS, Place, Reach, attributes_of, library_of
+from ..base.reach import ARRAYS, CONTAINERS, Place, Reach, attributes_of, has_named_entries, library_of
 from ..base.relevance import Relevance
 from ..base.shards import is_sharded
 from ..base.undo import Memo
@@ -72,7 +73,7 @@ SMALL, LARGE = 2**16, 2**25  # bytes
 class Survey:
     "The places of a job, and what its code does with them."
 
-    def __init__(self, job: JobParts, earlier: Survey | None = None) -> None:
+    def __init__(self, job: JobParts) -> None:
         self.job, steering, stopping = job, [None], [None]
         state = SimpleNamespace(model=job.model, loss_fn=next(iter(job.computers.values()), None))
         names = "optimizer optimizers lr_scale restore batch targets outputs losses"
@@ -99,6 +100,27 @@ class Survey:
         self.layers = set(map(id, job.model.modules()))
         modules = (each for each in job.computers.values() if isinstance(each, nn.Module))
         self.switched = self.layers.union(*(map(id, each.modules()) for each in modules))  # between train and eval
+
+        things = (self.reach.things[key] for key in self.reach.parts)
+        self._sizes = [(table, len(table)) for thing in things for table in self._tables(thing)]
+
+    def _tables(self, thing: Any) -> list[Any]:
+        "Where `thing` would gain a part that may matter."
+        if isinstance(thing, CONTAINERS):
+            return [thing] if (WHOLE, id(thing)) in self.relevance.matters or has_named_entries(thing) else []
+        if not isinstance(thing, nn.Module):
+            return [] if isinstance(thing, type) else [attributes_of(thing)]
+        return [vars(thing), *(each for key, each in vars(thing).items() if key[0] == "_" and isinstance(each, dict))]
+
+    def is_current(self) -> bool:
+        "Whether no more has changed than numbers, text and records. If so, the places now have their new values."
+        for place in self.reach.places.values():
+            if (now := place.get()) is not place.value:
+                is_record = isinstance(now, ARRAYS) and place.at not in self.relevance.matters
+                if not (is_record or (type(now) in ATOMS and type(place.value) in ATOMS)):
+                    return False
+                place.value = place.value if is_record else now
+        return all(len(table) == size for table, size in self._sizes)
 
     def _hooks_of(self, name: str, callback: Any) -> list[Any]:
         "The functions of `callback` that may be the user's."
@@ -184,15 +206,15 @@ def _writers_around(survey: Survey, place: Place) -> set[Any]:
     return found
 
 
-def written_weights(survey: Survey) -> Memo:
+def written_weights(survey: Survey) -> list[Place]:
     "The model's parameters that a forward pass may change, as it does those of a teacher inside the model."
-    found = []
-    for place in survey.reach.places.values():
-        if isinstance(place.value, nn.Parameter) and survey.is_weight(place):
-            writers = _writers_around(survey, place) | {each.function for each in survey.relevance.writes_to(place)}
-            found += [place.get()] if writers & survey.passes else []
-    is_whole = not any(map(is_sharded, survey.job.model.parameters()))
-    return Memo((), found if is_whole else (), budget=4 * LARGE)
+    found: list[Place] = []
+    if survey.relevance.writes and not any(map(is_sharded, survey.job.model.parameters())):
+        for place in survey.reach.places.values():
+            if isinstance(place.value, nn.Parameter) and survey.is_weight(place):
+                writers = _writers_around(survey, place) | {each.function for each in survey.relevance.writes_to(place)}
+                found += [place] if writers & survey.passes else []
+    return found
 
 
 @contextmanager
