@@ -14,11 +14,13 @@ from benchmarks.resuming import resuming
 from benchmarks.saving import saving
 from benchmarks.setting import Setting
 from benchmarks.steps import compiled, defaults, like
+from benchmarks.watching import watching
 from nbtrain.base.devices import pick_device
 from nbtrain.base.errors import ConfigError
 
 PARTS = {
-    part.__name__: part for part in (defaults, like, compiled, live, freshness, saving, resuming, importing, long_run)
+    part.__name__: part
+    for part in (defaults, like, compiled, live, freshness, saving, resuming, watching, importing, long_run)
 }
 
 

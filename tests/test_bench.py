@@ -12,6 +12,7 @@ from benchmarks.importing import HEAVY, import_once
 from benchmarks.resuming import resumed
 from benchmarks.setting import Setting
 from benchmarks.stopwatch import timed
+from benchmarks.watching import Encoder, Recurrent, metered
 from nbtrain.testing import same_weights
 
 
@@ -80,6 +81,11 @@ def test_the_loops_do_the_same_work(workload):
 
 def test_no_skipped_sample_is_loaded():
     assert resumed(Setting(), batches=12, done=10, workers=0)[1] == 0
+
+
+def test_only_a_step_that_carries_state_is_watched():
+    plain, carrying = (metered(Setting(), model, 8, steps=7).calls for model in (Encoder(8, 1), Recurrent(8)))
+    assert plain["start"] and plain["end"] and (plain["steps"], carrying["steps"]) == (0, 5)
 
 
 def test_importing_the_trainer_brings_nothing_heavy():

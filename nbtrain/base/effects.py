@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import dis
 import types
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, reduce
 from typing import Any
 
 # %% auto #0
-__all__ = ['Chain', 'Chains', 'ITEM', 'CALL', 'NONE', 'Value', 'Effect', 'effects_of', 'globals_of', 'instructions_of']
+__all__ = ['Chain', 'Chains', 'ITEM', 'CALL', 'NONE', 'Value', 'Effect', 'effects_of', 'globals_of']
 
 # %% ../../nbs/base/effects.ipynb #d9addd90
 Chain = tuple[str, ...]
@@ -71,19 +72,11 @@ class Effect:
 _UNKNOWN = Value()
 _VARIABLES = ("FAST", "DEREF", "GLOBAL", "NAME", "CLOSURE")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "JUMP_BACKWARD", "JUMP_FORWARD", "RERAISE", "RAISE_VARARGS")
-_PASSING = (
-    "zip",
-    "enumerate",
-    "list",
-    "tuple",
-    "reversed",
-    "sorted",
-    "iter",
-    "next",
-)  # they hand on their arguments' items
+# These hand on the items of their arguments.
+_PASSING = ("zip", "enumerate", "list", "tuple", "reversed", "sorted", "iter", "next")
 
 
-class _Follower:
+class _Follower(ABC):
     "Follows one code object, and those inside it."
 
     def __init__(self, code: types.CodeType, label: str = "") -> None:
@@ -106,8 +99,8 @@ class _Follower:
 
     def run(self) -> list[Effect]:
         arrivals: dict[int, list[Value]] = {}
-        for self.index, step in enumerate(self.steps):
-            self.offset = step.offset
+        for index, step in enumerate(self.steps):
+            self.index, self.offset = index, step.offset
             if (other := arrivals.pop(step.offset, None)) is not None:
                 falls_in = self.steps[self.index - 1].opname not in _ENDS and len(other) == len(self.stack)
                 self.stack = self._merged(self.stack, other) if falls_in else other
@@ -160,6 +153,12 @@ class _Follower:
                 self.emit("set", _variable(name), *self.pop(1))
                 self.latest[name] = self.effects[-1].sources
 
+    @abstractmethod
+    def _operate(self, step: dis.Instruction, name: str, change: int) -> None:
+        "Carry out an instruction that is neither a jump nor the use of a variable."
+
+# %% ../../nbs/base/effects.ipynb #99bcec6b
+class _Interpreter(_Follower):
     def _operate(self, step: dis.Instruction, name: str, change: int) -> None:
         stack, argument = self.stack, step.arg or 0
         if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
@@ -197,8 +196,6 @@ class _Follower:
         else:
             self._shuffle(name, argument, change)
 
-# %% ../../nbs/base/effects.ipynb #d8f20403
-class _Interpreter(_Follower):
     def _shuffle(self, name: str, argument: int, change: int) -> None:
         stack = self.stack
         if name in ("COPY", "SWAP"):
@@ -287,35 +284,3 @@ def globals_of(code: types.CodeType) -> dict[str, bool]:
         for name, is_set in ({step.argval: step.opname[0] == "S"} if "GLOBAL" in step.opname else inner).items():
             found[name] = is_set or found.get(name, False)
     return found
-
-# %% ../../nbs/base/effects.ipynb #07c51c93
-def instructions_of(code: types.CodeType) -> list[Any]:
-    "`code` as plain data that is the same in a cell and in a script."
-    steps = [each for each in dis.get_instructions(code) if each.opname not in ("NOP", "PUSH_NULL", "EXTENDED_ARG")]
-    variables: dict[str, int] = {}
-
-    def operand(step: dis.Instruction) -> Any:
-        value = step.argval
-        if step.opcode in dis.hasjrel:
-            return sum(each.offset < value for each in steps)
-        if step.opcode in dis.haslocal:
-            return variables.setdefault(value, len(variables))
-        value = code.co_consts[step.arg or 0] if step.opname == "KW_NAMES" else value
-        if isinstance(value, frozenset):
-            return sorted(map(repr, value))
-        return instructions_of(value) if type(value) is types.CodeType else repr(value)
-
-    pairs = (pair for step in steps for pair in _single(step))
-    return [(name.replace("METHOD", "ATTR"), operand(step)) for name, step in pairs]
-
-
-def _single(step: dis.Instruction) -> list[tuple[str, dis.Instruction]]:
-    "From Python 3.13, two uses of variables are one instruction if they are on one line."
-    if step.opcode not in dis.haslocal:
-        return [(step.opname, step)]
-    verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE", "DELETE")]
-    names = step.argval if isinstance(step.argval, tuple) else [step.argval]
-    return [
-        (verb, dis.Instruction(*(name if each is step.argval else each for each in step)))
-        for verb, name in zip(verbs, names)
-    ]

@@ -68,12 +68,14 @@ def _origin(kind: type) -> tuple[type | None, str]:
 
 def own_class(thing: Any) -> type | None:
     "The user's class that `thing` is an instance of, if any."
-    return _origin(type(thing))[0]
+    kind: type = type(thing)
+    return _origin(kind)[0]
 
 
 def library_of(thing: Any) -> str:
     "The package that the class of `thing` comes from; empty for the user's own."
-    return _origin(type(thing))[1]
+    kind: type = type(thing)
+    return _origin(kind)[1]
 
 # %% ../../nbs/base/reach.ipynb #6b282745
 ABSENT: Any = type("Absent", (), {"__module__": __name__})()  # the value of a place that is not set
@@ -163,8 +165,8 @@ def _attributes(thing: Any) -> Iterator[Part]:
         if type(key) is str and key not in hidden and not (is_torchs and key[:1] == "_"):
             yield key, value, table
     if isinstance(thing, nn.Module):
-        for kind in ("modules", "parameters", "buffers"):
-            yield from ((key, value, parts) for parts in [table_of(thing, kind)] for key, value in parts.items())
+        for parts in (table_of(thing, name) for name in ("modules", "parameters", "buffers")):
+            yield from ((key, value, parts) for key, value in parts.items())
         if hooks := tuple(hook for name in _HOOKS if table.get(name) for hook in table[name].values()):
             yield "hooks()", hooks, ()
     elif own_class(thing):
@@ -251,13 +253,13 @@ class Reach:
                     )
 
     def _may_enter(self, kind: type, is_invited: bool) -> bool:
+        own, package = _origin(kind)
         if issubclass(kind, (*ARRAYS, *rng.GENERATORS, types.ModuleType)):
             return False
         if kind in _WRAPPERS or issubclass(
             kind, (*CONTAINERS, *NAMESPACES, nn.Module, Dataset, type, types.FunctionType)
         ):
             return True
-        own, package = _origin(kind)
         if package == "torch" and (issubclass(kind, torch.optim.Optimizer) or ".distributed." in kind.__module__):
             return False
         return bool(own) or hasattr(kind, "cache_info") or (is_invited and package not in sys.stdlib_module_names)

@@ -39,7 +39,7 @@ _REMOVING = ("pop", "popitem", "move_to_end", "clear")
 _PREPARING = ("eval", "train", "to", "cuda", "cpu", "zero_grad", "requires_grad_")
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "now", "time_ns", "default_timer")
 _ENTRIES = ("forward", "__call__", "__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "__getattr__")
-_ENTRIES += ("step", "update", "compute", "reset", "set_epoch")  # which nbtrain calls on what it is given
+_OF_GIVEN = ("step", "update", "compute", "reset", "set_epoch")  # which nbtrain calls on what it is given
 _NOT_ENTRIES = ("__init__", "__repr__", "__str__", "extra_repr", "state_dict", "load_state_dict", "reset_parameters")
 
 
@@ -93,10 +93,10 @@ class _Wholes(Resolver):
                 self.matters.add((RESULT, function))
 
     def _used_parts(self, thing: Any) -> list[Place]:
-        kind, parts = type(thing), list(self.reach.parts.get(id(thing), {}).values())
-        if isinstance(thing, type | Function | types.ModuleType) or (
-            isinstance(thing, dict) and id(thing) in self.named
-        ):
+        kind: type = type(thing)
+        parts = list(self.reach.parts.get(id(thing), {}).values())
+        is_used_by_name = isinstance(thing, dict) and id(thing) in self.named
+        if is_used_by_name or isinstance(thing, type | Function | types.ModuleType):
             return [place for place in parts if place.key == "__wrapped__"]
         if library_of(thing) == "nbtrain":
             return [place for place in parts if not callable(thing) or callable(place.value)]
@@ -114,7 +114,7 @@ class _Wholes(Resolver):
             return hooks if isinstance(thing, type) else hooks + self.callees(thing, [])
         theirs = [base for base in kind.__mro__ if not is_own(base) and base is not object]
         names = dict.fromkeys(name for base in kind.__mro__ for name in self.reach.parts.get(id(base), ()))
-        entries = _ENTRIES if id(thing) in self._given else _ENTRIES[:8]
+        entries = (*_ENTRIES, *_OF_GIVEN) if id(thing) in self._given else _ENTRIES
         called = [
             n for n in names if n in entries or (n not in _NOT_ENTRIES and any(n in vars(each) for each in theirs))
         ]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -68,8 +68,8 @@ class Guard:
         "Finish the gradients of `updater`, which has seen so many `samples`, and look at them and at its loss."
         gradients: list[torch.Tensor] = updater.gradients()
         found = updater.check(gradients) if self.is_on or updater.scaler else 0
-        has_overflowed = updater.check([each.running_var for each in self._norms]) if self._norms else 0
-        loss, (is_bad, samples, has_overflowed) = self.tally.fetch(updater.loss_key, (found, samples, has_overflowed))
+        in_norms = updater.check([each.running_var for each in self._norms]) if self._norms else 0
+        loss, (is_bad, samples, has_overflowed) = self.tally.fetch(updater.loss_key, (found, samples, in_norms))
         is_finite = not is_bad and (math.isfinite(loss) or not self.is_on)
         verdict = Verdict(is_finite, loss, bool(is_bad), bool(gradients), int(samples))
         # A huge gradient comes with a huge loss, unless the weights that it passes are still zero.
@@ -87,9 +87,9 @@ class Guard:
         attempts = self.transaction.attempts
         is_huge = any(huge_rows(each.batch, 0) for each in attempts)
         may_be_clipped = updater.clip is not None or self.hooks.may_change("learning", "after_backward")
-        if self.state.world.any("a huge input", is_huge) and own is None and not may_be_clipped:
-            if name := overflowing_square(updater.optimizer, model):
-                own = f"An update would overflow the optimizer state of {name}", name
+        is_at_risk = self.state.world.any("a huge input", is_huge) and not may_be_clipped
+        if is_at_risk and own is None and (name := overflowing_square(updater.optimizer, model)):
+            own = f"An update would overflow the optimizer state of {name}", name
         return next(filter(None, self.state.world.gather("an overflow", own)), None)
 
     def update_halves(self, updater: Updater, scale: float) -> None:
@@ -108,8 +108,8 @@ class Guard:
                 before.put_back()
             raise NonFiniteError(
                 f"An update in float16 would leave {name} not finite, though the loss and gradients were finite. "
-                f"{type(optimizer).__name__} squares the gradients, and float16 rounds small squares and eps to zero and "
-                "ends at 65,504.\nThe update was taken back. Keep the model in float32 (model.float()), and use "
+                f"{type(optimizer).__name__} squares the gradients, and float16 rounds small squares and eps to zero "
+                "and ends at 65,504.\nThe update was taken back. Keep the model in float32 (model.float()), and use "
                 'precision="fp16" or "bf16".',
                 where=name,
             )

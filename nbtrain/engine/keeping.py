@@ -59,7 +59,8 @@ class _Saver(Observer):
                 if id(value) not in data and not self._is_in_state_dict(place):
                     found[place.path] = "is an iterator"
             elif has_workers and place.root == "train" and type(value) in (int, float):
-                if any(each.is_update and each.function in survey.passes for each in survey.relevance.writes_to(place)):
+                writes = survey.relevance.writes_to(place)
+                if any(each.is_update and each.function in survey.passes for each in writes):
                     found[place.path] = "changes inside the loader's workers"
         return found
 

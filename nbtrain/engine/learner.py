@@ -79,7 +79,7 @@ class Learner:
     def carried(
         self, hooks: Dispatcher, feed: Feed | None = None, data: Mapping[str, Any] | None = None, **more: Any
     ) -> Carried:
-        "The state of a job that has these `hooks` and this `data`. `more` are schedulers and metrics, as in `JobParts`."
+        "The state of a job with these `hooks` and this `data`. `more` are its schedulers and its metrics."
         forwards = {updater.prefix: updater.forward for updater in self.updaters.values()}
         computers = {
             prefix + name: getattr(each, name) for prefix, each in forwards.items() for name in ("loss", "step")

@@ -149,21 +149,18 @@ class StateUnpacker:
         return getattr(self, f"_{packed['kind']}")(packed, packed["value"], self._at(packed.get("into")))
 
     def _tensor(self, packed: Mapping[str, Any], value: torch.Tensor, into: Any) -> Any:
-        if isinstance(into, torch.Tensor) and (into.shape, into.dtype) == (value.shape, value.dtype):
-            if into.layout == torch.strided and (into.numel() < 2 or 0 not in into.stride()):
-                into.data.copy_(like(into, value))
-                return into
+        fits = isinstance(into, torch.Tensor) and (into.shape, into.dtype) == (value.shape, value.dtype)
+        if fits and into.layout == torch.strided and (into.numel() < 2 or 0 not in into.stride()):
+            into.data.copy_(like(into, value))
+            return into
         value = value.to("cpu" if packed["on_cpu"] else self.device, copy=True)
         if isinstance(into, nn.Parameter):
             into.data = value
         return into if isinstance(into, nn.Parameter) else value
 
     def _array(self, packed: Mapping[str, Any], value: Any, into: Any) -> Any:
-        if (
-            isinstance(into, np.ndarray)
-            and into.flags.writeable
-            and (into.shape, into.dtype) == (value.shape, value.dtype)
-        ):
+        fits = isinstance(into, np.ndarray) and (into.shape, into.dtype) == (value.shape, value.dtype)
+        if fits and into.flags.writeable:
             into[...] = value
             return into
         return value.copy()

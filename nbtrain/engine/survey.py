@@ -58,8 +58,10 @@ def _held_functions(callback: Any) -> Iterator[Any]:
 
 def size_of(value: Any, depth: int = 0) -> int:
     "About how many bytes `value` holds."
+    if isinstance(value, torch.Tensor) and (is_lazy(value) or value.layout != torch.strided):
+        return 0 if is_lazy(value) else 2**20  # neither can tell its bytes
     if isinstance(value, ARRAYS):
-        return 0 if is_lazy(value) else value.nbytes if not getattr(value, "is_sparse", False) else 2**20
+        return value.nbytes
     if isinstance(value, CONTAINERS) and depth < 4:
         items = list(value.values() if isinstance(value, dict) else value)
         some = items[:: len(items) // 16 + 1]

@@ -218,7 +218,8 @@ def _plan(setup: Setup, job: Job) -> Plan:
 
 # %% ../../nbs/fit/assembly.ipynb #ece4d49b
 def _carried(setup: Setup, job: Job, learner: Learner, hooks: Dispatcher, schedules: Schedules) -> Carried:
-    data, schedulers = {"train": job.feed.data, "valid": job.valid and job.valid.data}, {}
+    data = {"train": job.feed.data, "valid": job.valid and job.valid.data}
+    schedulers: dict[str, Any] = {}
     for name, schedule in schedules.items():
         prefix = learner.updaters[name].prefix
         schedulers |= {f"{prefix}scheduler": schedule.scheduler, f"{prefix}schedule": schedule.given}
@@ -260,8 +261,8 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
         job.to_beat = carryover.baseline.start_of(loop)
     state.plan = replace(state.plan, data=loop.data.fingerprints, start=job.to_beat)
     if setup.store:
-        facts = {"python": "{}.{}".format(*sys.version_info), "random": list(setup.random)}
-        now = made_from(carried.survey) | facts
+        now = made_from(carried.survey)
+        now.update(python="{}.{}".format(*sys.version_info), random=list(setup.random))
         if not is_new:  # the weights that it began with are gone
             now["weights"] = job.made_from.get("weights", {})
         elif state.step:

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base.copies import ATOMS
 from ..base.errors import ConfigError
 from ..conditions import Condition
 from ..data.identity import digest
@@ -83,12 +82,8 @@ def describe_config(config: Any, depth: int = 0) -> Any:
         items = [describe_config(each, depth + 1) for each in config]
         return sorted(items, key=repr) if isinstance(config, Set) else items
     has_text = type(config).__str__ is not object.__str__ or isinstance(config, range | torch.dtype | torch.device)
-    return (
-        str(config)
-        if has_text
-        and not (isinstance(config, str | int | float) and type(config) in ATOMS or hasattr(config, "shape"))
-        else describe(config)
-    )
+    is_plain = type(config) in (str, int, float, bool) or hasattr(config, "shape")
+    return str(config) if has_text and not is_plain else describe(config)
 
 # %% ../../nbs/fit/describing.ipynb #001ba9bf
 def _bytecode(thing: Any) -> Any:

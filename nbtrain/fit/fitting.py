@@ -69,8 +69,9 @@ class Fits:
             while self._threads and self._threads[0] != own:
                 if self._is_fitting:
                     raise ConfigError(
-                        "This trainer is in the middle of a fit in another thread, and using its model now would change "
-                        "the training. Do this in a callback, or after the fit; or load a checkpoint into a second model."
+                        "This trainer is in the middle of a fit in another thread, and using its model now would "
+                        "change the training. Do this in a callback, or after the fit; or load a checkpoint into a "
+                        "second model."
                     )
                 _TURNS.wait(0.1)
             self._threads.append(own)
@@ -128,7 +129,7 @@ class Fits:
         if head and saved.parts["carried"].get(""):  # another trainer's is another program's
             job = self.job
             hooks = Dispatcher([self.setup.callbacks, job.callbacks if job else ()])
-            carried = learner.carried(hooks, job and job.feed, {"train": job and job.feed.data})
+            carried = learner.carried(hooks, job.feed, {"train": job.feed.data}) if job else learner.carried(hooks)
             carried.restore(saved.parts["carried"], learner.device)
         streams, self.head = saved.parts["bookmark"]["rng"], head
         rng.restore(
@@ -218,8 +219,8 @@ class Fitter(Fits):
         with tentatively(self.learner.optimizers.values()):
             loop = self.assemble(replace(job, number=last.number))
             saved = self.unpacked(self.runs[-1].last)
-            is_other = changes(last.settings, loop.state.settings) or data_changes(loop, saved)
-            is_other = is_other or (not self.world.rank and edits_since(loop, saved))
+            is_other = bool(changes(last.settings, loop.state.settings) or data_changes(loop, saved))
+            is_other = is_other or bool(not self.world.rank and edits_since(loop, saved))
             return not self.world.any("comparing the last fit", is_other)
 
     def resume(self, again: Job | None = None) -> Run | None:
@@ -249,10 +250,10 @@ class Fitter(Fits):
     def _describe_again(self, loop: Loop, job: Job) -> None:
         "The paused cell has made its callbacks anew, and may have changed the configuration."
         settings = {**job.settings, "callbacks": callback_settings(loop)}
-        if self.setup.config is not None:
-            if found := changes(settings["config"], describe_config(self.setup.config), "config."):
-                lines = "; ".join(f"{key} was {old!r}, is now {new!r}" for key, (old, new) in found.items())
-                raise ConfigError(f"The paused fit cannot go on: {lines}. Put these back, or use another dir=.")
+        config = self.setup.config
+        if config is not None and (found := changes(settings["config"], describe_config(config), "config.")):
+            lines = "; ".join(f"{key} was {old!r}, is now {new!r}" for key, (old, new) in found.items())
+            raise ConfigError(f"The paused fit cannot go on: {lines}. Put these back, or use another dir=.")
         loop.state.settings = job.settings = settings
 
     def _run(self, loop: Loop, job: Job, parent: Run | None, saved: SavedFit | None, in_new_trainer: bool) -> Run:

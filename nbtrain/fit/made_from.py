@@ -21,10 +21,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ..base.compat import was_rewritten
-from ..base.effects import instructions_of
 from ..base.meanings import RESULT
 from ..base.modules import model_state, names_of
-from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, Reach, library_of, own_class
+from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, Reach, has_named_entries, library_of, own_class
 from ..base.relevance import Relevance
 from ..base.shards import local
 from ..base.undo import is_dense
@@ -32,6 +31,7 @@ from ..data.feed import is_torch_sampler
 from ..data.identity import digest, files_digest
 from ..engine.survey import Survey
 from .describing import checksum
+from .instructions import instructions_of
 
 # %% auto #0
 __all__ = ['text_of', 'random_origin', 'made_from', 'note_leftovers', 'reads_of']
@@ -45,14 +45,10 @@ _NUMBERS = (bool, int, float, complex, type(None))
 def _is_circumstance(value: Any) -> bool:
     "Whether `value` says where or when the program runs."
     if isinstance(value, str):
-        return (
-            os.path.isabs(value)
-            or bool(_DATE.search(value))
-            or bool(re.search(r"[/\\.]", value) and os.path.lexists(value))
-        )
-    return isinstance(value, os.PathLike | torch.device) or (
-        type(value) in (int, float) and abs(value - time.time()) < 1e7
-    )
+        is_path = os.path.isabs(value) or (re.search(r"[/\\.]", value) and os.path.lexists(value))
+        return bool(is_path or _DATE.search(value))
+    is_timestamp = type(value) in (int, float) and abs(value - time.time()) < 1e7
+    return is_timestamp or isinstance(value, os.PathLike | torch.device)
 
 
 def _sample(box: Any) -> list[Any]:
@@ -81,24 +77,21 @@ def text_of(value: Any, name: str = "", depth: int = 0) -> str | None:
         items = [text_of(each, name, depth + 1) or "..." for each in _sample(value)] if depth < 3 else []
         text = f"[{', '.join(items)}]"
         return text if len(text) <= 60 and len(value) <= 32 else f"{len(value)} items {checksum(items)}"
-    is_named = isinstance(value, type | types.ModuleType) or isinstance(
-        value, types.FunctionType | types.BuiltinFunctionType | types.MethodType
-    )
-    return str(getattr(value, "__name__", "")) if is_named else type(value).__name__.removeprefix("FSDP")
+    if isinstance(value, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType | types.MethodType):
+        return str(getattr(value, "__name__", ""))
+    return type(value).__name__.removeprefix("FSDP")
 
 # %% ../../nbs/fit/made_from.ipynb #c53be4e4
 def _is_setting(place: Place) -> bool:
     "Whether a change in `place` would be the user's doing."
     holder, key = place.holder, str(place.key)
-    if (
-        key in ("training", "hooks()")
-        or key[:2] == "__"
-        or isinstance(place.value, dict | types.ModuleType)
-        and not place.value
-    ):
+    is_empty = isinstance(place.value, dict) and not place.value
+    if key in ("training", "hooks()") or key[:2] == "__" or is_empty:
         return False
+    if isinstance(place.key, int) and isinstance(place.value, (*ARRAYS, *CONTAINERS)) and len(holder) > 4:
+        return False  # the container's own text stands for its items
     if isinstance(holder, (*CONTAINERS, type, types.FunctionType, types.CellType)) or own_class(holder):
-        return not isinstance(place.key, int) or not isinstance(place.value, (*ARRAYS, *CONTAINERS)) or len(holder) <= 4  # type: ignore[arg-type]
+        return True
     if isinstance(holder, DataLoader) or (is_torch_sampler(holder) and "Sampler" in type(holder).__name__):
         return key == "collate_fn"  # the rest are settings, or belong to the machine
     return key[:1] != "_" and "version" not in key and library_of(holder) != "nbtrain"
@@ -109,11 +102,7 @@ def _named_values(reach: Reach, places: list[Place]) -> dict[str, str]:
     for place in filter(_is_setting, places):
         is_of_layer = place.root == "model" and isinstance(place.holder, nn.Module)
         name = f"{text_of(place.holder)}.{place.key}" if is_of_layer else place.path
-        has_places = (
-            isinstance(place.value, dict)
-            and reach.parts.get(id(place.value))
-            and all(type(k) is str for k in place.value)
-        )
+        has_places = has_named_entries(place.value) and reach.parts.get(id(place.value))
         if not has_places and (text := text_of(place.value, place.path)) is not None:
             found[name].append(text)
     joined = {name: texts[0] if len(set(texts)) == 1 else ", ".join(texts) for name, texts in found.items()}

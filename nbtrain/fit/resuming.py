@@ -51,9 +51,7 @@ def compare_fits(loop: Loop, saved: SavedFit, fit: Path, is_last: bool) -> bool:
     "Refuse a `saved` fit that is not that of `loop`. Tells whether the budget has grown."
     changed, unit = changes(saved.settings, loop.state.settings), loop.state.plan.budget.unit
     has_grown = unit in changed and (changed[unit][0] or math.inf) < changed[unit][1]
-    if (
-        "config" not in saved.settings and "made_from" not in saved.parts["record"]
-    ):  # it was stored before there were any
+    if "config" not in saved.settings and "made_from" not in saved.parts["record"]:  # it is from before config=
         changed.pop("config", None)
     if has_grown and is_last:
         del changed[unit]
@@ -136,7 +134,8 @@ def warn_if_outdated(loop: Loop, saved: SavedFit) -> None:
     if reasons := _shared_edits(loop, saved):
         message = (
             f"{loop.state.name} is the stored result, but since then {'; '.join(reasons)}. Nothing was trained: these "
-            "are the old weights and numbers. To train it anew, use overwrite=True in place of resume=True, or another dir=."
+            "are the old weights and numbers. To train it anew, use overwrite=True in place of resume=True, or "
+            "another dir=."
         )
         _note(saved, "outdated", message)
         warn(message)
