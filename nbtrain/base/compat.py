@@ -29,10 +29,10 @@ from torch.utils.data import DataLoader
 __all__ = ['IS_PUBLIC_ONLY', 'BACKWARD_FRAME', 'copy_all', 'multiply_all', 'BATCH_NORMS', 'NORMS_WITH_STATISTICS', 'CONVOLUTIONS',
            'DROPOUTS', 'CAN_DISPATCH', 'DispatchMode', 'run_backward', 'clear_gradients', 'step_optimizer',
            'NonFiniteCheck', 'generator_memory', 'table_of', 'is_persistent', 'forward_hooks', 'versions_of',
-           'with_versions', 'bare_name', 'uncompiled', 'eagerly', 'version_of', 'was_rewritten', 'base_of',
-           'may_be_view', 'sparse_values', 'step_scheduler', 'closed_form', 'inner_schedulers', 'iterates_as_torch',
-           'without_workers', 'arguments_of', 'written_by', 'autograd_position', 'store_of', 'version_kept',
-           'load_alone', 'remove_hooks', 'can_drop_held_gradients', 'drop_held_gradients']
+           'with_versions', 'bare_name', 'uncompiled', 'eagerly', 'version_of', 'was_rewritten', 'gradient_hooks',
+           'base_of', 'may_be_view', 'sparse_values', 'step_scheduler', 'closed_form', 'inner_schedulers',
+           'iterates_as_torch', 'without_workers', 'arguments_of', 'written_by', 'autograd_position', 'store_of',
+           'version_kept', 'load_alone', 'remove_hooks', 'can_drop_held_gradients', 'drop_held_gradients']
 
 # %% ../../nbs/base/compat.ipynb #f4c8c353
 IS_PUBLIC_ONLY = os.environ.get("NBTRAIN_PUBLIC_TORCH") == "1"
@@ -222,6 +222,12 @@ def version_of(tensor: torch.Tensor) -> Any:
 def was_rewritten(tensor: torch.Tensor) -> bool:
     "Whether `tensor` is known to have been written in place more than once, as a layer's weights are by loading."
     return not tensor.is_inference() and _private(tensor, "_version", 0) > 1
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    "The hooks that `tensor` is known to call with its gradient."
+    tables = (_private(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    return [hook for table in tables if table for hook in table.values()]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from .effects import CALL, ITEM, Chain, Value
@@ -42,7 +43,11 @@ class Meaning:
     is_filling: bool = False  # whether it is a container's method that adds to it, and returns nothing
 
 
-_FILLING = ("append", "appendleft", "extend", "insert", "add", "update")
+_FILLING = ("append", "appendleft", "extend", "insert", "add", "update", "__setitem__")
+
+
+def _is_autograd(thing: Any) -> bool:
+    return isinstance(thing, type) and issubclass(thing, torch.autograd.Function)
 
 
 class Meanings:
@@ -53,6 +58,8 @@ class Meanings:
         self.functions: dict[Function, dict[str, Things]] = {}
         self.named: set[int] = set()  # the containers of which some entry is named
         self.news = 0  # grows with all that is learned
+        self.work = 0  # how many links have been followed
+        self._bare: dict[tuple[int, int], list[tuple[Function, list[Things]]]] = {}
         self._known: dict[tuple[Function, Chain], tuple[int, Meaning]] = {}
 
     def assign(self, function: Function, name: str, things: Things) -> None:
@@ -76,7 +83,16 @@ class Meanings:
 
     def callees(self, thing: Any, bound: list[Things]) -> list[tuple[Function, list[Things]]]:
         "The user's functions that run when `thing` is called."
+        if bound:
+            return self._callees(thing, bound)
+        if (key := (id(thing), len(self.reach.parts))) not in self._bare or id(thing) not in self.reach.things:
+            self._bare[key] = self._callees(thing, bound)
+        return self._bare[key]
+
+    def _callees(self, thing: Any, bound: list[Things]) -> list[tuple[Function, list[Things]]]:
         kind = type(thing)
+        if kind is types.MethodType and _is_autograd(thing.__self__):  # its `apply`
+            return self.callees(thing.__self__, [])
         if kind is types.MethodType:
             return self.callees(thing.__func__, [things_of(thing.__self__), *bound])
         if kind is partial:
@@ -116,6 +132,7 @@ class Resolver(Meanings):
         found = Meaning(dict(self.functions[function].get(name, ())), {(LOCAL, function, name)})
         if place := self.reach.parts[id(function)].get(name):
             self._take(found, place)
+        self.work += len(found.things)
         found.callees = [each for thing in found.things.values() for each in self.callees(thing, [])]
         return found
 
@@ -127,6 +144,7 @@ class Resolver(Meanings):
 
     def _link(self, before: Meaning, link: str) -> Meaning:
         found = Meaning(keys=set(before.keys), owners=before.things)
+        self.work += 1 + len(before.things)
         if link == CALL and before.is_filling:
             return Meaning()
         if link == CALL:
@@ -164,6 +182,8 @@ class Resolver(Meanings):
                 found.keys.add((RESULT, function))
                 found.things |= self.functions[function].get("", {})
         found.keys.add((id(thing), link))
+        if link == "apply" and _is_autograd(thing):
+            found.callees += self.callees(thing, [])
         if is_module and link in ("modules", "children", "named_modules", "named_children", "apply"):
             found.things |= things_of(*thing.modules(), is_inside=True)
         elif link == ITEM or (link not in parts and not members and self._hides(thing, link, is_inside)):
@@ -172,5 +192,7 @@ class Resolver(Meanings):
     def _hides(self, thing: Any, name: str, is_inside: bool) -> bool:
         "Whether `name` may be a library's way into `thing`, rather than an attribute that is not set yet."
         if is_inside or isinstance(thing, (*CONTAINERS, *ARRAYS)) or hasattr(type(thing), name):
+            return True
+        if name in attributes_of(thing):  # such as an optimizer's groups, which the search leaves out
             return True
         return id(thing) not in self.reach.parts and library_of(thing) != "nbtrain"

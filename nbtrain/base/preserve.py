@@ -20,7 +20,7 @@ from .copies import clone
 from .modules import modes_of, parameters_of, set_modes
 
 # %% auto #0
-__all__ = ['Buffers', 'unchanged', 'looking', 'tentatively']
+__all__ = ['Buffers', 'keep_gradients', 'unchanged', 'looking', 'tentatively']
 
 # %% ../../nbs/base/preserve.ipynb #18ae6d8b
 class Buffers:
@@ -75,7 +75,7 @@ def _keep_groups(undo: ExitStack, optimizer: Optimizer) -> None:
         undo.callback(_refill, group, dict(group))
 
 
-def _keep_gradients(undo: ExitStack, parameters: Iterable[torch.Tensor]) -> None:
+def keep_gradients(undo: ExitStack, parameters: Iterable[torch.Tensor]) -> None:
     for parameter in parameters:
         undo.callback(setattr, parameter, "grad", parameter.grad)
         parameter.grad = None
@@ -94,10 +94,10 @@ def unchanged(*things: Any, buffers: bool = True, attributes: bool = False) -> I
                     (kept := Buffers(thing)).remember()
                     undo.callback(kept.put_back)
                 undo.callback(set_modes, thing, modes_of(thing))
-                _keep_gradients(undo, thing.parameters())
+                keep_gradients(undo, thing.parameters())
             elif isinstance(thing, Optimizer):
                 _keep_groups(undo, thing)
-                _keep_gradients(undo, parameters_of(thing))
+                keep_gradients(undo, parameters_of(thing))
             elif not isinstance(thing, rng.GENERATORS):
                 undo.callback(thing.load_state_dict, clone(thing.state_dict()))
         yield undo

@@ -15,6 +15,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from glob import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,13 +25,13 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from . import rng
-from .compat import bare_name, table_of
+from .compat import bare_name, gradient_hooks, table_of
 from .copies import ATOMS
 from .effects import globals_of
 
 # %% auto #0
 __all__ = ['ABSENT', 'CONTAINERS', 'ARRAYS', 'NAMESPACES', 'WIDEST', 'Part', 'is_own_file', 'is_own', 'own_class', 'library_of',
-           'Place', 'has_named_entries', 'attributes_of', 'library_words', 'Reach']
+           'Place', 'has_named_entries', 'attributes_of', 'words_of', 'library_words', 'Reach']
 
 # %% ../../nbs/base/reach.ipynb #f819e55d
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
@@ -37,8 +39,16 @@ _PACKAGE = os.path.dirname(os.path.dirname(rng.__file__)) + os.sep
 
 
 @cache
+def _is_distribution(folder: Path) -> bool:
+    "Whether an installer put this package here, as `pip install --target` does."
+    return str(folder.parent) in sys.path and any(folder.parent.glob(f"{escape(folder.name)}-*.dist-info"))
+
+
+@cache
 def is_own_file(file: str) -> bool:
-    return not (file.startswith((_PACKAGE, *_INSTALLED)) or "site-packages" in file or "dist-packages" in file)
+    if file.startswith((_PACKAGE, *_INSTALLED)) or "site-packages" in file or "dist-packages" in file:
+        return False
+    return not any(map(_is_distribution, Path(file).parents))
 
 
 @cache
@@ -158,6 +168,11 @@ def _items(box: Any) -> Iterator[Part]:
         yield from ((index, item, table) for index, item in enumerate(items) if type(item) not in ATOMS)
 
 
+def _is_own_hook(hook: Any) -> bool:
+    function = getattr(hook, "__func__", getattr(hook, "func", hook))
+    return is_own(function) if type(function) is types.FunctionType else bool(own_class(function))
+
+
 def _attributes(thing: Any) -> Iterator[Part]:
     table, is_torchs = attributes_of(thing), library_of(thing) == "torch"
     hidden = ("state", "param_groups", "defaults") if isinstance(thing, torch.optim.Optimizer) else _OF_MODULES
@@ -167,7 +182,9 @@ def _attributes(thing: Any) -> Iterator[Part]:
     if isinstance(thing, nn.Module):
         for parts in (table_of(thing, name) for name in ("modules", "parameters", "buffers")):
             yield from ((key, value, parts) for key, value in parts.items())
-        if hooks := tuple(hook for name in _HOOKS if table.get(name) for hook in table[name].values()):
+        weights = (each for _, each in table_of(thing, "parameters").items() if each is not None)
+        theirs = [hook for each in weights for hook in gradient_hooks(each) if _is_own_hook(hook)]
+        if hooks := (*(hook for name in _HOOKS if table.get(name) for hook in table[name].values()), *theirs):
             yield "hooks()", hooks, ()
     elif own_class(thing):
         for kind in filter(is_own, type(thing).__mro__):
@@ -181,8 +198,11 @@ def _may_be_code(value: Any) -> bool:
     )
 
 
-def _words(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_words(each) for each in code.co_consts if type(each) is types.CodeType))
+@lru_cache(4096)
+def words_of(code: types.CodeType) -> frozenset[str]:
+    "The attributes and globals that `code` names."
+    inner = (words_of(each) for each in code.co_consts if type(each) is types.CodeType)
+    return frozenset(code.co_names).union(*inner)
 
 
 @lru_cache(1024)
@@ -192,7 +212,7 @@ def library_words(kind: type) -> frozenset[str]:
     members = (getattr(each, "fget", each) for base in bases for each in vars(base).values())
     functions = (each for each in members if type(each) is types.FunctionType)
     codes = (getattr(each, "__code__", None) for one in functions for each in (one, vars(one).get("__wrapped__")))
-    return frozenset().union(*(_words(code) for code in codes if code), ["training"] * issubclass(kind, nn.Module))
+    return frozenset().union(*(words_of(code) for code in codes if code), ["training"] * issubclass(kind, nn.Module))
 
 # %% ../../nbs/base/reach.ipynb #902e0987
 class Reach:
@@ -232,10 +252,13 @@ class Reach:
     def enter(self, first: Any, is_root: bool = False) -> None:
         "Search on from `first`, whosever it is."
         waiting = deque([(first, 0, is_root or library_of(first) != "nbtrain")])
-        while waiting and len(self.things) < _MOST:
-            thing, depth, is_invited = waiting.popleft()
+        layers = deque[tuple[Any, int, bool]]()
+        while (layers or waiting) and len(self.things) < _MOST:
+            thing, depth, is_invited = (layers or waiting).popleft()
             kind = type(thing)
-            if id(thing) in self.parts or not self._may_enter(kind, is_invited and self.enters_libraries):
+            is_called = is_root and thing is first and callable(thing) and library_of(thing) != "nbtrain"
+            is_welcome = is_invited and (self.enters_libraries or is_called)  # such as a library's collator
+            if id(thing) in self.parts or not self._may_enter(kind, is_welcome):
                 continue
             self.parts[id(thing)] = {}
             is_box = issubclass(kind, CONTAINERS)
@@ -244,13 +267,9 @@ class Reach:
                 if self._is_new(place) and depth < _DEEPEST:
                     is_layer = issubclass(kind, nn.Module) and issubclass(type(place.value), nn.Module)
                     is_ours = library_of(place.value) == "nbtrain" and not callable(place.value)
-                    waiting.append(
-                        (
-                            place.value,
-                            0 if is_layer or kind is types.FunctionType else depth + 1,
-                            invites and not is_ours,
-                        )
-                    )
+                    entry = place.value, 0 if is_layer or kind is types.FunctionType else depth + 1
+                    # Layers come first, so that each has the path by which the model knows it.
+                    (layers if is_layer else waiting).append((*entry, invites and not is_ours))
 
     def _may_enter(self, kind: type, is_invited: bool) -> bool:
         own, package = _origin(kind)
@@ -282,9 +301,10 @@ class Reach:
         return found
 
     def _members(self, kind: type) -> Iterator[Place]:
+        name = f"class {kind.__name__}" if kind.__name__ in self.roots else kind.__name__  # a callback has its name
         for key, value in vars(kind).items():
             if key != "_abc_impl" and (key[:2] != "__" or type(value) is types.FunctionType):
-                yield self.add(kind, key, value, None, path=f"{kind.__name__}.{key}")
+                yield self.add(kind, key, value, None, path=f"{name}.{key}")
         yield self.add(kind, "__bases__", tuple(filter(is_own, kind.__bases__)), ())
 
     def _variables(self, function: types.FunctionType) -> Iterator[Place]:
@@ -310,5 +330,5 @@ class Reach:
             yield (place := self.add(owner, name, table.get(name, ABSENT), table, table, name))
             if type(module := place.value) is types.ModuleType and is_own(module) and vars(module) is not table:
                 known = self.parts.get(id(module), ())
-                more = [word for word in sorted(_words(code)) if word in vars(module) and word not in known]
+                more = [word for word in sorted(words_of(code)) if word in vars(module) and word not in known]
                 yield from self._globals(module, vars(module), more, code)

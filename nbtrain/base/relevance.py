@@ -28,6 +28,7 @@ from nbtrain.base.reach import (
     library_of,
     library_words,
     own_class,
+    words_of,
 )
 
 # %% auto #0
@@ -71,7 +72,9 @@ class _Wholes(Resolver):
         super().__init__(reach)
         self.matters: set[Key] = set()
         self._opened: dict[int, bool] = {}  # the wholes whose parts are marked; with True, all of them
+        self.acting: set[Function] = set()  # those that change something that matters, or compute it
         self._given: set[int] = set()
+        self._hooked = [place for place in reach.places.values() if place.key == "hooks()"]
 
     def _open_wholes(self, is_last: bool) -> None:
         waiting = [key[1] for key in self.matters if key[0] == WHOLE and not self._opened.get(key[1])]
@@ -106,10 +109,22 @@ class _Wholes(Resolver):
             return [p for p in parts if p.key != "__class__" and (is_used or p.key in words or p.table is not table)]
         return [] if isinstance(thing, NAMESPACES) and not isinstance(thing, UserDict | UserList) else parts
 
+    def _hooks(self, thing: Any) -> list[tuple[Function, list[Things]]]:
+        held = self.reach.parts.get(id(thing), {}).get("hooks()")
+        return [each for hook in (held.value if held else ()) for each in self.callees(hook, [things_of(thing)])]
+
+    def _use_hooked(self) -> None:
+        "A module matters if a hook in it changes something that does, even if its own result is dropped."
+        for place in self._hooked:
+            for function, bound in (hooks := self._hooks(place.holder)):
+                self.bind(function, bound)
+            while isinstance(place.holder, nn.Module) and any(function in self.acting for function, _ in hooks):
+                place = self.reach.homes[id(place.holder)]
+                self.matters |= {(WHOLE, id(place.value)), place.at}
+
     def _entries(self, thing: Any) -> list[tuple[Function, list[Things]]]:
         kind = type(thing)
-        held = self.reach.parts.get(id(thing), {}).get("hooks()")
-        hooks = [each for hook in (held.value if held else ()) for each in self.callees(hook, [things_of(thing)])]
+        hooks = self._hooks(thing)
         if not own_class(thing):
             return hooks if isinstance(thing, type) else hooks + self.callees(thing, [])
         theirs = [base for base in kind.__mro__ if not is_own(base) and base is not object]
@@ -128,7 +143,6 @@ class _Slice(_Wholes):
         super().__init__(reach)
         self.writes: dict[Key, set[Write]] = defaultdict(set)
         self.readers: dict[Key, set[Function]] = defaultdict(set)
-        self.acting: set[Function] = set()  # those that change something that matters, or compute it
         self._is_last = False
 
     def _read(self, function: Function, chains: Chains) -> None:
@@ -237,6 +251,14 @@ class _Slice(_Wholes):
             self.acting.update([] if is_handed_back else [function])
 
 # %% ../../nbs/base/relevance.ipynb #f65c3169
+_MOST_WORK = 100_000  # under a second
+_COPYING = ("state_dict", "deepcopy", "save", "save_pretrained", "save_file")
+
+
+def _names_a_copy(chains: Chains) -> bool:
+    return any(link in _COPYING for chain in chains for link in chain)
+
+
 class Relevance(_Slice):
     "What matters, of all that is in `reach`."
 
@@ -257,9 +279,41 @@ class Relevance(_Slice):
             before = None
             while before != (before := (self.news, len(self.matters), len(self.acting))):
                 self._open_wholes(self._is_last)
+                self._use_hooked()
                 for function in list(self.functions):
+                    if self.work > _MOST_WORK:
+                        return self._go_by_name()
                     for effect in reversed(effects_of(function.__code__)):
                         self._go_through(function, effect)
+
+    def _go_by_name(self) -> None:
+        "There is too much code to follow, so all that any of it names is taken to matter."
+        functions = [each for each in self.reach.things.values() if type(each) is Function and is_own(each)]
+        words = frozenset().union(*(words_of(each.__code__) for each in functions))
+        for place in self.reach.places.values():
+            if place.key in words or isinstance(place.holder, (*CONTAINERS, Function, types.CellType)):
+                self.matters |= {place.at, (WHOLE, id(place.value))}
+        for function in functions:
+            self.bind(function, [])
+        self._open_wholes(is_last=True)
+        self.acting.update(functions)
+
+    def of_copies(self) -> set[Key]:
+        "What would matter besides if a copy of the weights were a result: the best so far, say, and its score."
+        matters, acting = set(self.matters), set(self.acting)
+        for function in [each for each in self.functions if not words_of(each.__code__).isdisjoint(_COPYING)]:
+            effects = effects_of(function.__code__)
+            for copying in (each for each in effects if each.kind == "call" and _names_a_copy(each.target.names)):
+                self._read(function, copying.guards)
+                self.acting.add(function)
+                for effect in (each for each in effects if each.kind == "set"):
+                    if _names_a_copy(effect.sources) or (effect.guards and effect.guards == copying.guards):
+                        found = (self.meaning(function, chain) for chain in effect.target.names if chain[-1] != ITEM)
+                        self.matters.update(place.at for each in found for place in each.places)
+        if (self.matters, self.acting) != (matters, acting) and self.work <= _MOST_WORK:
+            self.settle()
+        more, self.matters, self.acting = self.matters - matters, matters, acting
+        return more
 
     def writes_to(self, place: Place) -> set[Write]:
         "How the job's code changes `place`, or what it holds."

@@ -15,8 +15,8 @@ from torch import nn
 
 from ..base import rng
 from ..base.errors import ConfigError, warn
-from ..base.preserve import Buffers
-from ..base.reach import ARRAYS, CONTAINERS, Place
+from ..base.preserve import Buffers, keep_gradients
+from ..base.reach import ARRAYS, CONTAINERS, Place, words_of
 from ..base.tree import leaves
 from ..base.undo import Memo, held_by
 from .keeping import TOO_LARGE, Keeper, lost_words
@@ -100,6 +100,17 @@ class Carried(Keeper):
             values = {place: place.get() for place in self._places}
             self._before.put_back_only({place: value for place, value in values.items() if _is_spoilt(value)})
 
+    def _warn_of_streams(self, places: list[Place]) -> None:
+        for place in (each for each in places if each.root not in self.job.data and self.is_stream(each)):
+            words = (words_of(each.__code__) for each in self.survey.passes)
+            may_be_spared = any(each & {"training", "is_grad_enabled"} for each in words)
+            if not may_be_spared and place.path not in self.changes.told:
+                self.changes.told.add(place.path)
+                warn(
+                    f"{place.path} is an iterator, so what a validation or an evaluation takes from it cannot be put "
+                    "back, and training then gets other items. Take from it only if model.training is true."
+                )
+
     @contextmanager
     def looking(self, only_model: bool = False) -> Iterator[None]:
         "After this block, what the forward pass reads is as it was; with `only_model`, what the model itself writes."
@@ -107,6 +118,8 @@ class Carried(Keeper):
         if only_model:
             writers = {place: {each.function for each in survey.relevance.writes_to(place)} for place in places}
             places = [place for place in places if place.root == "model" and set() < writers[place] <= survey.passes]
+        else:
+            self._warn_of_streams(places)
         with state_kept(survey, places), ExitStack() as undo:
             if not only_model:
                 undo.callback(Memo((), [place.get() for place in written_weights(survey)], budget=4 * LARGE).put_back)
@@ -120,4 +133,5 @@ class Carried(Keeper):
         others = [each for each in others if each not in self.job.optimizers.values()]
         with state_kept(self.survey, places), ExitStack() as undo:
             undo.callback(Memo((), [part for each in others for part in held_by(each)]).put_back)
+            keep_gradients(undo, {place.value for place in places if isinstance(place.value, nn.Parameter)})
             yield

@@ -5,7 +5,8 @@
 # %% ../../nbs/engine/keeping.ipynb #82c0c1f5
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -36,6 +37,15 @@ def _outline(value: Any) -> str:
     return f"function {name}" if name else f"{type(value).__name__}{size}"
 
 
+def _note_process_ids(entries: Collection[dict[str, Any]]) -> None:
+    "An object may note which process made its generator, and make another in any other. The resumed one is the same."
+    for entry in (each for each in entries if type(each.get("value")) is int and each["value"] == os.getpid()):
+        beside = [each.get("value") for each in entries if each["of"] == entry["of"] and each is not entry]
+        is_generator = [isinstance(each, Mapping) and each["kind"] == "generator" for each in beside]
+        if "pid" in str(entry["key"]) and is_generator and all(is_generator):
+            entry["value"] = {"kind": "process", "value": None}
+
+
 TOO_LARGE = "was too large to be put back after the step that failed"
 
 # %% ../../nbs/engine/keeping.ipynb #72431c57
@@ -49,16 +59,21 @@ class _Saver(Observer):
             home is not None and self._is_in_state_dict(home)
         )
 
+    def is_stream(self, place: Place) -> bool:
+        "Whether `place` holds an iterator that nothing can wind back."
+        value = place.value
+        if not isinstance(value, Iterator) or own_class(value) or hasattr(value, "fileno"):
+            return False
+        return not (any(value is each for each in self.job.data.values()) or self._is_in_state_dict(place))
+
     def lost(self) -> dict[str, str]:
         "The state that no checkpoint can hold, with the reason."
         survey, found = self.survey, dict(self.doubts)
-        has_workers, data = getattr(self.job.data.get("train"), "num_workers", 0), [*map(id, self.job.data.values())]
+        has_workers = getattr(self.job.data.get("train"), "num_workers", 0)
         for place in self.candidates():
-            value = place.value
-            if isinstance(value, Iterator) and not own_class(value) and not hasattr(value, "fileno"):
-                if id(value) not in data and not self._is_in_state_dict(place):
-                    found[place.path] = "is an iterator"
-            elif has_workers and place.root == "train" and type(value) in (int, float):
+            if self.is_stream(place):
+                found[place.path] = "is an iterator"
+            elif has_workers and place.root == "train" and type(place.value) in (int, float):
                 writes = survey.relevance.writes_to(place)
                 if any(each.is_update and each.function in survey.passes for each in writes):
                     found[place.path] = "changes inside the loader's workers"
@@ -90,6 +105,7 @@ class _Saver(Observer):
             if has_state_dict(place.value):
                 with suppress(Unkeepable, TypeError, NotImplementedError):  # its parts are places too
                     entry["state"] = StatePacker(reach, old, self.job.model).pack(place.value.state_dict(), 1)
+        _note_process_ids(entries.values())
         for place in (self.first.places[path] for path in self.marks if path not in reach.places):
             if id(place.holder) in reach.parts and id(place.holder) not in covered and place.get() is ABSENT:
                 entries[place.path] = {**self._entry(place), "value": {"kind": "absent"}}

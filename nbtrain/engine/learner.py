@@ -138,6 +138,12 @@ class Learner:
         if not all(key in saved for key in ("model", "optimizers", "extra_state")):
             raise ConfigError("This is not a checkpoint of a fit. For bare weights, use the model's load_state_dict.")
         changing = self.shapes.changing(saved.get("reshaped", {}))
+        added = [key for key, first in saved.get("reshaped", {}).items() if first is None and key in saved["model"]]
+        if added := [key for key in added if key not in changing and key not in model_state(self.model)]:
+            raise ConfigError(
+                f"The stored fit added layers to its model as it trained ({listed(added, 3)}), and nbtrain cannot make "
+                "them again. Add layers between two calls of fit, which does resume."
+            )
         check_model_state(self.model, saved["model"], changing)
         if list(saved["optimizers"]) != list(self.optimizers):
             raise ConfigError(f"The checkpoint's phases are {list(saved['optimizers'])}, not {list(self.optimizers)}.")

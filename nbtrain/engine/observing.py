@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -28,6 +29,7 @@ class Changes:
     paths: set[str] = field(default_factory=set)
     left: dict[str, Any] = field(default_factory=dict)  # their marks when the last fit ended
     made: dict[int, Any] = field(default_factory=dict)  # the objects that training made, by id
+    told: set[str] = field(default_factory=set)  # the iterators that a look is known to use up
 
 
 def has_state_dict(thing: Any) -> bool:
@@ -91,10 +93,18 @@ class Observer:
         has_grown = isinstance(place.value, list) and len(place.value) != self._lengths.get(place.path)
         return is_updated and not has_grown and _holds_tensors(place.value)
 
+    def _is_about_a_copy(self, place: Place) -> bool:
+        value, survey = place.value, self.survey
+        if place.at not in survey.of_copies or not survey.relevance.writes_to(place) or survey.is_cache(place):
+            return False
+        is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+        is_weights = isinstance(value, dict) and any(isinstance(each, torch.Tensor | dict) for each in value.values())
+        return is_number or is_weights or isinstance(value, torch.Tensor) or type(value) is type(self.job.model)
+
     def _is_candidate(self, place: Place) -> bool:
         if place.root == "state" or place.key in ("__class__", "__bases__") or self._is_saved_elsewhere(place):
             return False
-        return self.survey.is_state(place) or self._is_average(place)
+        return self.survey.is_state(place) or self._is_average(place) or self._is_about_a_copy(place)
 
     def candidates(self) -> list[Place]:
         "The places that belong in a checkpoint if they change."

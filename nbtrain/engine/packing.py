@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import enum
+import os
 import pickle
 import types
 import zlib
@@ -22,7 +23,17 @@ from torch.nn.parameter import is_lazy
 
 from ..base import rng
 from ..base.copies import ATOMS
-from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, Reach, attributes_of, has_named_entries, is_own
+from nbtrain.base.reach import (
+    ABSENT,
+    ARRAYS,
+    CONTAINERS,
+    WIDEST,
+    Place,
+    Reach,
+    attributes_of,
+    has_named_entries,
+    is_own,
+)
 from ..base.shards import like, local
 from ..base.undo import is_dense, refill
 from ..data.identity import digest
@@ -45,8 +56,10 @@ def mark_of(value: Any, most: int, depth: int = 0) -> Any:
     if has_named_entries(value) and not depth:
         return "entries"  # which are places themselves
     items = list(value.items() if isinstance(value, dict) else value)
-    stride = 1 if len(items) * 64 <= most >> 4 * depth else len(items) // 16 + 1
-    return len(items), hash(tuple(mark_of(each, most >> 4, depth + 1) for each in items[::stride] + items[-1:]))
+    is_plain = len(items) * 64 <= most >> 4 * depth and (len(items) <= 256 or ATOMS.issuperset(map(type, items)))
+    some = items if is_plain else items[:: len(items) // 16 + 1] + items[-1:]
+    held = () if is_plain or depth else map(id, value.values() if isinstance(value, dict) else value)
+    return len(items), hash((*(mark_of(each, most >> 4, depth + 1) for each in some), *held))
 
 
 def _array_mark(array: Any, most: int) -> Any:
@@ -99,9 +112,36 @@ class StatePacker:
             raise Unkeepable
         return {"kind": "same", "as": known.path}
 
-    def _all(self, values: Any, depth: int) -> list[Any]:
+    def _all(self, values: Any, depth: int) -> Any:
         values = list(values)
-        return values if ATOMS.issuperset(map(type, values)) else [self.pack(each, depth + 1) for each in values]
+        if ATOMS.issuperset(kinds := set(map(type, values))):
+            return values
+        is_long = len(values) > 4 * WIDEST and len(kinds) == 1 and self.reach.things.keys().isdisjoint(map(id, values))
+        return (is_long and self._columns(values, depth)) or [self.pack(each, depth + 1) for each in values]
+
+    def _columns(self, values: list[Any], depth: int) -> dict[str, Any] | None:
+        "Many values of one form, as in a replay buffer, in a few large pieces: each piece has a cost of its own."
+        first, kind = values[0], type(values[0])
+        if (
+            kind in ARRAYS
+            and (kind is np.ndarray or is_dense(first))
+            and first.nbytes <= 2**16
+            and len({(each.shape, each.dtype) for each in values}) == 1
+        ):
+            if kind is np.ndarray:
+                return {"kind": "stack", "value": self.pack(np.stack(values), depth + 1)}
+            if all(each.layout == torch.strided and each.device == first.device for each in values):
+                with torch.no_grad():
+                    return {"kind": "stack", "value": self.pack(torch.stack(values), depth + 1)}
+        if (kind in (tuple, list) or (isinstance(first, tuple) and _is_record(kind))) and {*map(len, values)} == {
+            len(first) or -1
+        }:
+            return {
+                "kind": "rows",
+                "class": kind.__qualname__,
+                "value": [self._all(each, depth + 1) for each in zip(*values)],
+            }
+        return None
 
     def _contents(self, value: Any, depth: int, is_new: bool) -> dict[str, Any] | None:
         kind = type(value)
@@ -171,8 +211,24 @@ class StateUnpacker:
         rng.set_state(into, value)
         return into
 
-    def _box(self, packed: Mapping[str, Any], value: list[Any], into: Any) -> Any:
-        items, kind, option = [self.unpack(each) for each in value], _BOXES.get(packed["class"]), packed["option"]
+    def _process(self, packed: Mapping[str, Any], value: None, into: Any) -> int:
+        return os.getpid()
+
+    def _items(self, packed: Any) -> list[Any]:
+        return self.unpack(packed) if isinstance(packed, Mapping) else [self.unpack(each) for each in packed]
+
+    def _stack(self, packed: Mapping[str, Any], value: Any, into: Any) -> list[Any]:
+        whole = self.unpack(value)
+        return [np.array(each) if isinstance(whole, np.ndarray) else each.clone() for each in whole]
+
+    def _rows(self, packed: Mapping[str, Any], value: list[Any], into: Any) -> list[Any]:
+        rows, kind = zip(*map(self._items, value)), _BOXES.get(packed["class"]) or self.classes.get(packed["class"])
+        if kind is None:
+            raise Unkeepable
+        return [list(row) if kind is list else tuple.__new__(kind, row) for row in rows]
+
+    def _box(self, packed: Mapping[str, Any], value: Any, into: Any) -> Any:
+        items, kind, option = self._items(value), _BOXES.get(packed["class"]), packed["option"]
         if kind in (tuple, frozenset):
             return into if type(into) is kind and [*map(id, into)] == [*map(id, items)] else kind(items)
         if type(into).__name__ != packed["class"]:
@@ -197,7 +253,7 @@ class StateUnpacker:
         if issubclass(kind, enum.Enum):
             return kind[fields["name"]]
         if packed["items"] is not None:
-            return tuple.__new__(kind, map(self.unpack, packed["items"]))
+            return tuple.__new__(kind, self._items(packed["items"]))
         made = kind() if kind is types.SimpleNamespace else object.__new__(kind)
         attributes_of(made).update(fields)
         return made

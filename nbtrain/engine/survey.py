@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..base import rng
 from ..base.compat import is_persistent, table_of
 from ..base.copies import ATOMS
 from ..base.meanings import WHOLE, Key
@@ -98,6 +99,7 @@ class Survey:
         self.shaping = self._acting(state, ignored="on_epoch_end")  # the callbacks that may change the weights
         relevance.use(stopping)
         self.acting = self._acting(state)  # and those that may end the fit
+        self.of_copies = relevance.of_copies()
         self.weights = {id(each) for each in (*job.model.parameters(), *job.model.buffers())}
         self.layers = set(map(id, job.model.modules()))
         modules = (each for each in job.computers.values() if isinstance(each, nn.Module))
@@ -155,6 +157,8 @@ class Survey:
     def is_cache(self, place: Place) -> bool:
         "Whether `place` only holds what is made again when it is missing, or a time."
         writes, value = self.relevance.writes_to(place), place.get()
+        if isinstance(value, rng.GENERATORS):  # even one that is made on first use goes on from where it stood
+            return False
         if writes and all(each.is_clock or not each.is_update for each in writes) and any(w.is_clock for w in writes):
             return True
         home = self.reach.homes.get(id(place.holder))
@@ -163,7 +167,7 @@ class Survey:
         if not writes or not all(each.is_fill for each in writes):
             return False
         has_items = place.at not in self.relevance.writes
-        return place.root in self.job.data or (has_items and size_of(value) > SMALL)
+        return (place.root in self.job.data and value is not None) or (has_items and size_of(value) > SMALL)
 
     def is_scratch(self, place: Place) -> bool:
         "Whether each function that reads `place` has just set it."
@@ -196,6 +200,10 @@ def memo_of(survey: Survey, places: list[Place]) -> Memo:
         is_written = survey.relevance.writes_to(place) or _writers_around(survey, place)
         if is_light or (is_written and (place.root not in survey.job.data or size_of(value) <= LARGE)):
             things[id(value)] = value
+        holder, writes = place.holder, survey.relevance.writes
+        is_theirs = library_of(holder) and not isinstance(holder, nn.Module | Optimizer)
+        if is_theirs and place.table is attributes_of(holder) and writes.get((WHOLE, id(holder))):
+            things[id(place.table)] = place.table  # a library's object may gain attributes
     return Memo(places, things.values())
 
 
@@ -221,12 +229,13 @@ def written_weights(survey: Survey) -> list[Place]:
 
 @contextmanager
 def state_kept(survey: Survey, places: list[Place]) -> Iterator[None]:
-    "After this block `places` are as they were, unless it has put a new layer there."
+    "After this block `places` are as they were, unless it has put a new layer there, or filled a cache."
     memo = memo_of(survey, places)
     try:
         yield
     finally:
-        memo.places = [(place, value) for place, value in memo.places if not _is_layer(place)]
+        changed = [(place, value) for place, value in memo.places if place.get() is not value]
+        memo.places = [(place, value) for place, value in changed if not (_is_layer(place) or survey.is_cache(place))]
         memo.put_back()
 
 

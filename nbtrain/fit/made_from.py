@@ -10,7 +10,7 @@ import os
 import re
 import time
 import types
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -53,7 +53,15 @@ def _is_circumstance(value: Any) -> bool:
 
 def _sample(box: Any) -> list[Any]:
     items = sorted(box, key=repr) if isinstance(box, set | frozenset) else box.items() if isinstance(box, dict) else box
-    return list(items[:: len(box) // 32 + 1] if type(items) is list else islice(items, 0, None, len(box) // 32 + 1))
+    stride = 1 if len(box) <= 2048 and all(type(each) in _NUMBERS for each in items) else len(box) // 32 + 1
+    return list(items[::stride] if type(items) is list else islice(items, 0, None, stride))
+
+
+def _seed_text(generator: Any) -> str | None:
+    "The seed of `generator`, if it looks chosen: one that a library draws for itself is larger."
+    is_torchs = isinstance(generator, torch.Generator)
+    seed = generator.initial_seed() if is_torchs else getattr(generator.bit_generator.seed_seq, "entropy", None)
+    return f"seeded with {seed}" if type(seed) is int and seed < 10**6 else None
 
 
 def text_of(value: Any, name: str = "", depth: int = 0) -> str | None:
@@ -76,7 +84,10 @@ def text_of(value: Any, name: str = "", depth: int = 0) -> str | None:
     if isinstance(value, CONTAINERS):
         items = [text_of(each, name, depth + 1) or "..." for each in _sample(value)] if depth < 3 else []
         text = f"[{', '.join(items)}]"
-        return text if len(text) <= 60 and len(value) <= 32 else f"{len(value)} items {checksum(items)}"
+        text = text if len(text) <= 60 and len(value) <= 32 else f"{len(value)} items {checksum(items)}"
+        return f"{text} (at most {value.maxlen})" if isinstance(value, deque) and value.maxlen else text
+    if isinstance(value, torch.Generator | np.random.Generator):
+        return _seed_text(value)
     if isinstance(value, type | types.ModuleType | types.FunctionType | types.BuiltinFunctionType | types.MethodType):
         return str(getattr(value, "__name__", ""))
     return type(value).__name__.removeprefix("FSDP")
@@ -97,11 +108,23 @@ def _is_setting(place: Place) -> bool:
     return key[:1] != "_" and "version" not in key and library_of(holder) != "nbtrain"
 
 
+def _name_of(reach: Reach, place: Place) -> str:
+    if place.root == "model" and isinstance(place.holder, nn.Module):
+        return f"{text_of(place.holder)}.{place.key}"
+    home = reach.homes.get(id(place.holder))
+    if place.root == "model" and isinstance(place.holder, dict) and home and isinstance(home.holder, nn.Module):
+        return f"{_name_of(reach, home)}.{place.key}"
+    return place.path
+
+
 def _named_values(reach: Reach, places: list[Place]) -> dict[str, str]:
     found: dict[str, list[str]] = defaultdict(list)
     for place in filter(_is_setting, places):
-        is_of_layer = place.root == "model" and isinstance(place.holder, nn.Module)
-        name = f"{text_of(place.holder)}.{place.key}" if is_of_layer else place.path
+        name = _name_of(reach, place)
+        if isinstance(place.value, torch.optim.Optimizer):
+            for key, value in getattr(place.value, "defaults", {}).items():
+                if type(value) in (int, float, tuple):  # the flags choose kernels, and differ between machines
+                    found[f"{name}.{key}"].append(text_of(value) or "")
         has_places = has_named_entries(place.value) and reach.parts.get(id(place.value))
         if not has_places and (text := text_of(place.value, place.path)) is not None:
             found[name].append(text)

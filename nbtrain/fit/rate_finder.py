@@ -91,11 +91,12 @@ class RateSweep:
 
 # %% ../../nbs/fit/rate_finder.ipynb #298cd546
 @contextmanager
-def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any]) -> Iterator[None]:
+def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any], all_callbacks: Sequence[Any]) -> Iterator[None]:
+    "Only `callbacks` run in the sweep, but the others may read what it leaves."
     generators = [*learner.generators, *feed.generators, *rng.owned(*callbacks)]
     stateful = [learner, Dispatcher(callbacks), *([feed.data] if feed.kind == "own" else [])]
     with unchanged(*learner.modules, *learner.optimizers.values(), *generators, *stateful) as undo, torch.enable_grad():
-        undo.enter_context(learner.carried(Dispatcher(callbacks), feed, {"train": feed.data}).trying())
+        undo.enter_context(learner.carried(Dispatcher(all_callbacks), feed, {"train": feed.data}).trying())
         undo.callback(feed.load_state_dict, feed.state_dict())
         undo.callback(feed.close)
         undo.callback(learner.engine.reset)
@@ -161,7 +162,8 @@ def find_rate(fits: Fits, train: Any, low: float, high: float, steps: int) -> Ra
     ]
     bare = replace(setup, callbacks=stand_ins, metrics={}, monitor=None, store=None, progress=False)
     rates = np.geomspace(low, high, steps).tolist()
-    with _undone(learner, feed, callbacks), _bar(steps, not learner.world.rank and setup.progress) as bar:
+    progress = not learner.world.rank and setup.progress
+    with _undone(learner, feed, callbacks, setup.callbacks), _bar(steps, progress) as bar:
         if setup.seed is not None:
             rng.seed_all(setup.seed)
         feed.align()
