@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import types
 from argparse import Namespace
-from collections import UserDict, UserList, deque
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ from .effects import globals_of
 
 # %% auto #0
 __all__ = ['ABSENT', 'CONTAINERS', 'ARRAYS', 'NAMESPACES', 'WIDEST', 'Part', 'is_own_file', 'is_own', 'own_class', 'library_of',
-           'Place', 'has_named_entries', 'attributes_of', 'words_of', 'library_words', 'Reach']
+           'Place', 'as_builtin', 'has_named_entries', 'attributes_of', 'words_of', 'library_words', 'Reach']
 
 # %% ../../nbs/base/reach.ipynb #f819e55d
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
@@ -146,9 +146,19 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 Part = tuple[Any, Any, Any]  # a key, a value and a table
 
 
+def as_builtin(box: Any) -> Any:
+    "`box`, or a plain copy if its class has its own ways of giving items: those may load anything."
+    if type(box).__module__ in ("builtins", "collections") or not isinstance(box, dict | list):
+        return box
+    if isinstance(box, list):
+        return list.copy(box)
+    return dict(OrderedDict.items(box) if isinstance(box, OrderedDict) else dict.items(box))
+
+
 def has_named_entries(thing: Any) -> bool:
     "Whether `thing` is a small dict whose entries are like attributes."
-    return isinstance(thing, dict) and len(thing) <= 4 * WIDEST and all(type(key) is str for key in thing)
+    is_small = isinstance(thing, dict) and dict.__len__(thing) <= 4 * WIDEST
+    return is_small and all(type(key) is str for key in dict.keys(thing))
 
 
 def attributes_of(thing: Any) -> dict[str, Any]:
@@ -162,8 +172,8 @@ def attributes_of(thing: Any) -> dict[str, Any]:
 def _items(box: Any) -> Iterator[Part]:
     if has_named_entries(box):
         yield from ((key, value, box) for key, value in list(dict.items(box)))
-    elif len(box) <= WIDEST and not isinstance(box, set | frozenset):
-        items = list(dict.values(box) if isinstance(box, dict) else box)
+    elif len(plain := as_builtin(box)) <= WIDEST and not isinstance(box, set | frozenset):
+        items = list(plain.values() if isinstance(box, dict) else plain)
         table = tuple(items) if isinstance(box, dict) else box  # its keys may be anything, so it is only read
         yield from ((index, item, table) for index, item in enumerate(items) if type(item) not in ATOMS)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 import types
-from collections import UserDict, UserList, defaultdict
+from collections import Counter, UserDict, UserList, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -262,6 +262,8 @@ def _names_a_copy(chains: Chains) -> bool:
 class Relevance(_Slice):
     "What matters, of all that is in `reach`."
 
+    unfollowed: frozenset[str] = frozenset()  # the user's packages that are too large to follow
+
     def use(self, *things: Any) -> None:
         "The result depends on `things`."
         self._given.update(map(id, things))
@@ -275,33 +277,49 @@ class Relevance(_Slice):
 
     def settle(self) -> None:
         "Work out what follows. What hangs on something *not* being found comes last."
+        self._go_by_name()
         for self._is_last in (False, True):
             before = None
             while before != (before := (self.news, len(self.matters), len(self.acting))):
                 self._open_wholes(self._is_last)
                 self._use_hooked()
                 for function in list(self.functions):
+                    if _package(function) not in self.unfollowed:
+                        for effect in reversed(effects_of(function.__code__)):
+                            self._go_through(function, effect)
                     if self.work > _MOST_WORK:
-                        return self._go_by_name()
-                    for effect in reversed(effects_of(function.__code__)):
-                        self._go_through(function, effect)
+                        self._give_up_largest()
+
+    def _give_up_largest(self) -> None:
+        sizes = Counter(package for package in map(_package, self.functions) if package not in self.unfollowed)
+        self.unfollowed, self.work = self.unfollowed.union(dict(sizes.most_common(1))), 0
+        self._go_by_name()
 
     def _go_by_name(self) -> None:
-        "There is too much code to follow, so all that any of it names is taken to matter."
+        "All that the `unfollowed` packages name is taken to matter."
+        if not self.unfollowed:
+            return
         functions = [each for each in self.reach.things.values() if type(each) is Function and is_own(each)]
+        functions = [each for each in functions if _package(each) in self.unfollowed]
         words = frozenset().union(*(words_of(each.__code__) for each in functions))
+        variables = {place for each in functions for place in self.reach.parts.get(id(each), {}).values()}
+        apart = {  # such as a callback from another package, which nothing calls but the loop
+            name
+            for name, root in self.reach.roots.items()
+            if id(root.value) not in self._given and _package(root.value) not in self.unfollowed
+        }
         for place in self.reach.places.values():
-            if place.key in words or isinstance(place.holder, (*CONTAINERS, Function, types.CellType)):
+            if (place.key in words and place.root not in apart) or place in variables:
                 self.matters |= {place.at, (WHOLE, id(place.value))}
-        for function in functions:
+        for function in (each for each in functions if id(each) in self.reach.parts):
             self.bind(function, [])
-        self._open_wholes(is_last=True)
-        self.acting.update(functions)
+            self.acting.add(function)
 
     def of_copies(self) -> set[Key]:
         "What would matter besides if a copy of the weights were a result: the best so far, say, and its score."
         matters, acting = set(self.matters), set(self.acting)
-        for function in [each for each in self.functions if not words_of(each.__code__).isdisjoint(_COPYING)]:
+        followed = (each for each in self.functions if _package(each) not in self.unfollowed)
+        for function in [each for each in followed if not words_of(each.__code__).isdisjoint(_COPYING)]:
             effects = effects_of(function.__code__)
             for copying in (each for each in effects if each.kind == "call" and _names_a_copy(each.target.names)):
                 self._read(function, copying.guards)
@@ -310,7 +328,7 @@ class Relevance(_Slice):
                     if _names_a_copy(effect.sources) or (effect.guards and effect.guards == copying.guards):
                         found = (self.meaning(function, chain) for chain in effect.target.names if chain[-1] != ITEM)
                         self.matters.update(place.at for each in found for place in each.places)
-        if (self.matters, self.acting) != (matters, acting) and self.work <= _MOST_WORK:
+        if (self.matters, self.acting) != (matters, acting):
             self.settle()
         more, self.matters, self.acting = self.matters - matters, matters, acting
         return more

@@ -22,14 +22,15 @@ from torch.optim import Optimizer
 from . import rng
 from .compat import CAN_DISPATCH, DispatchMode, arguments_of, written_by
 from .modules import parameters_of
-from .reach import ARRAYS, Place, Reach, attributes_of
+from .reach import ARRAYS, Place, Reach, as_builtin, attributes_of
 
 # %% auto #0
 __all__ = ['refill', 'is_dense', 'is_summable', 'Memo', 'held_by', 'Undo', 'seed_quietly']
 
 # %% ../../nbs/base/undo.ipynb #0ab56c9c
 def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    plain = as_builtin(container)
+    return [*plain, *plain.values()] if isinstance(plain, dict) else list(plain)
 
 
 def refill(container: Any, contents: list[Any]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..base.reach import Place, attributes_of, library_of
+from ..base.reach import ARRAYS, Place, attributes_of, library_of
 from ..base.shards import is_sharded
 from ..data.feed import Feed
 from .packing import mark_of
@@ -39,7 +39,7 @@ def has_state_dict(thing: Any) -> bool:
 
 
 def _holds_tensors(value: Any) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    items = dict.values(value) if isinstance(value, dict) else value if isinstance(value, list) else [value]
     return len(items) > 0 and all(isinstance(each, torch.Tensor) and each.ndim for each in items)
 
 # %% ../../nbs/engine/observing.ipynb #eb13d2a9
@@ -67,6 +67,8 @@ class Observer:
     def _is_replayed(self, place: Place) -> bool:
         "Whether the feed finds its place by running the code that changes `place` again."
         feed, survey = self.feed, self.survey
+        if survey.relevance.unfollowed and isinstance(place.value, ARRAYS):  # a callback may have set these weights
+            return False
         if place.root == "train" and feed and feed.kind in ("indices", "list"):
             if not any(place.holder is each for each in feed.owners):
                 return False

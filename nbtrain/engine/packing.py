@@ -30,6 +30,7 @@ from nbtrain.base.reach import (
     WIDEST,
     Place,
     Reach,
+    as_builtin,
     attributes_of,
     has_named_entries,
     is_own,
@@ -55,6 +56,7 @@ def mark_of(value: Any, most: int, depth: int = 0) -> Any:
         return id(value)
     if has_named_entries(value) and not depth:
         return "entries"  # which are places themselves
+    value = as_builtin(value)
     items = list(value.items() if isinstance(value, dict) else value)
     is_plain = len(items) * 64 <= most >> 4 * depth and (len(items) <= 256 or ATOMS.issuperset(map(type, items)))
     some = items if is_plain else items[:: len(items) // 16 + 1] + items[-1:]

@@ -21,7 +21,17 @@ from ..base import rng
 from ..base.compat import is_persistent, table_of
 from ..base.copies import ATOMS
 from ..base.meanings import WHOLE, Key
-from ..base.reach import ARRAYS, CONTAINERS, Place, Reach, attributes_of, has_named_entries, library_of
+from nbtrain.base.reach import (
+    ABSENT,
+    ARRAYS,
+    CONTAINERS,
+    Place,
+    Reach,
+    as_builtin,
+    attributes_of,
+    has_named_entries,
+    library_of,
+)
 from ..base.relevance import Relevance
 from ..base.shards import is_sharded
 from ..base.undo import Memo
@@ -64,7 +74,7 @@ def size_of(value: Any, depth: int = 0) -> int:
     if isinstance(value, ARRAYS):
         return value.nbytes
     if isinstance(value, CONTAINERS) and depth < 4:
-        items = list(value.values() if isinstance(value, dict) else value)
+        items = list(dict.values(value) if isinstance(value, dict) else as_builtin(value))
         some = items[:: len(items) // 16 + 1]
         return sum(size_of(each, depth + 1) for each in some) * len(items) // max(1, len(some))
     return len(value) if isinstance(value, str | bytes) else 8
@@ -167,7 +177,8 @@ class Survey:
         if not writes or not all(each.is_fill for each in writes):
             return False
         has_items = place.at not in self.relevance.writes
-        return (place.root in self.job.data and value is not None) or (has_items and size_of(value) > SMALL)
+        is_filled = value is not None and value is not ABSENT  # until then, it may be for a generator
+        return (place.root in self.job.data and is_filled) or (has_items and size_of(value) > SMALL)
 
     def is_scratch(self, place: Place) -> bool:
         "Whether each function that reads `place` has just set it."

@@ -23,7 +23,17 @@ from torch.utils.data import DataLoader
 from ..base.compat import was_rewritten
 from ..base.meanings import RESULT
 from ..base.modules import model_state, names_of
-from ..base.reach import ABSENT, ARRAYS, CONTAINERS, Place, Reach, has_named_entries, library_of, own_class
+from nbtrain.base.reach import (
+    ABSENT,
+    ARRAYS,
+    CONTAINERS,
+    Place,
+    Reach,
+    as_builtin,
+    has_named_entries,
+    library_of,
+    own_class,
+)
 from ..base.relevance import Relevance
 from ..base.shards import local
 from ..base.undo import is_dense
@@ -66,7 +76,7 @@ def _seed_text(generator: Any) -> str | None:
 
 def text_of(value: Any, name: str = "", depth: int = 0) -> str | None:
     "`value` in a few characters that are the same in every process, or `None` if it says nothing of the program."
-    value = value.item() if isinstance(value, np.generic) else value
+    value = value.item() if isinstance(value, np.generic) else as_builtin(value)
     if value is ABSENT or _is_circumstance(value):
         return None
     if isinstance(value, str | bytes):
