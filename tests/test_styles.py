@@ -125,7 +125,8 @@ buffer = collections.deque(map(move, range(300)), maxlen=300)
 def step(model, batch):
     buffer.append(move(random.randrange(99)))
     inputs, labels, weights, _ = zip(*random.sample(buffer, 8))
-    return F.cross_entropy(model(torch.stack(inputs)), torch.stack(labels)) * float(sum(weights)[0]) + buffer[0].extra[0]
+    loss = F.cross_entropy(model(torch.stack(inputs)), torch.stack(labels))
+    return loss * float(sum(weights)[0]) * (1 + buffer[0].extra[0])
 """,
 }
 EDITED = """
