@@ -19,7 +19,7 @@ from .packing import mark_of
 from .survey import LARGE, SMALL, JobParts, Survey, size_of
 
 # %% auto #0
-__all__ = ['Changes', 'has_state_dict', 'Observer']
+__all__ = ['Changes', 'has_state_dict', 'Sieve', 'Observer']
 
 # %% ../../nbs/engine/observing.ipynb #a3007cc1
 @dataclass
@@ -43,11 +43,11 @@ def _holds_tensors(value: Any) -> bool:
     return len(items) > 0 and all(isinstance(each, torch.Tensor) and each.ndim for each in items)
 
 # %% ../../nbs/engine/observing.ipynb #eb13d2a9
-class Observer:
-    "Sees which places of `job` change. The `feed` and the random `generators` are saved elsewhere."
+class Sieve:
+    "Picks the places of `job` that are its state. The `feed` and the random `generators` are saved elsewhere."
 
-    def __init__(self, job: JobParts, changes: Changes, feed: Feed | None, generators: list[Any]) -> None:
-        self.job, self.changes, self.feed = job, changes, feed
+    def __init__(self, job: JobParts, feed: Feed | None, generators: list[Any]) -> None:
+        self.job, self.feed = job, feed
         self._elsewhere = set(map(id, [*generators, *(feed.generators if feed else ())]))
         self._survey: Survey | None = None
         self._candidates: list[Place] | None = None
@@ -123,6 +123,14 @@ class Observer:
                 place for place in survey.reach.places.values() if survey.is_state(place, survey.read_in_passes)
             ]
         return self._read
+
+# %% ../../nbs/engine/observing.ipynb #c2b94f60
+class Observer(Sieve):
+    "Sees which of those places change, and notes them in `changes`."
+
+    def __init__(self, job: JobParts, changes: Changes, feed: Feed | None, generators: list[Any]) -> None:
+        super().__init__(job, feed, generators)
+        self.changes = changes
 
     def mark(self, place: Place) -> Any:
         return mark_of(place.get(), LARGE if self.survey.relevance.writes_to(place) else SMALL)
