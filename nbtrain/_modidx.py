@@ -2355,6 +2355,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'nbtrain/engine/observing.py'),
                                           'nbtrain.engine.observing.Sieve._is_saved_elsewhere': ( 'engine/observing.html#sieve._is_saved_elsewhere',
                                                                                                   'nbtrain/engine/observing.py'),
+                                          'nbtrain.engine.observing.Sieve.begin': ( 'engine/observing.html#sieve.begin',
+                                                                                    'nbtrain/engine/observing.py'),
                                           'nbtrain.engine.observing.Sieve.candidates': ( 'engine/observing.html#sieve.candidates',
                                                                                          'nbtrain/engine/observing.py'),
                                           'nbtrain.engine.observing.Sieve.read_in_passes': ( 'engine/observing.html#sieve.read_in_passes',

@@ -64,6 +64,11 @@ class Sieve:
             self._survey, self._candidates, self._read = Survey(self.job), None, None
         return self._survey
 
+    def begin(self) -> None:
+        "Note how long each list is, since one that grows is no average."
+        places = self.survey.reach.places
+        self._lengths = {path: len(place.value) for path, place in places.items() if isinstance(place.value, list)}
+
     def _is_replayed(self, place: Place) -> bool:
         "Whether the feed finds its place by running the code that changes `place` again."
         feed, survey = self.feed, self.survey
@@ -137,8 +142,8 @@ class Observer(Sieve):
 
     def begin(self) -> None:
         "Mark everything as the program has made it."
+        super().begin()
         self.first = self.survey.reach
-        self._lengths = {path: len(p.value) for path, p in self.first.places.items() if isinstance(p.value, list)}
         self._values = {path: place.value for path, place in self.first.places.items()}
         self.marks = {place.path: self.mark(place) for place in self.candidates()}
 
