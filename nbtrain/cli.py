@@ -17,15 +17,13 @@ from typing import Any
 from fastcore.script import anno_parser
 
 import nbtrain.demo
-from .base.errors import CheckpointError, ConfigError, TrainingError, counted, suggest
+from .base.errors import CheckpointError, ConfigError, TrainingError, counted, inert, suggest
 from .checkpoint.disk import Ledger
 from .checkpoint.files import export_safetensors, load_checkpoint, natural_order, read, seal_of
-from .checkpoint.record import read_facts
 from .checkpoint.run_store import RunStore
 from .checkpoint.storage import is_live
-from .core.history import ranked
 from .fit.comparison import Comparison
-from .fit.run import Run, load_run
+from .fit.run import Run, load_fits, load_run, read_run
 from .script import one_line_errors
 
 # %% auto #0
@@ -44,8 +42,12 @@ def _existing(given: str) -> Path:
     return path
 
 
-def _fits(folder: Path) -> list[Path]:
-    return [RunStore(folder).fit(number) for number in RunStore(folder).numbers()] or [folder]
+def _stored_fits(folder: Path) -> list[Path]:
+    return [RunStore(folder).fit(number) for number in RunStore(folder).numbers()]
+
+
+def _say(text: str, file: Any = None) -> None:
+    print(inert(text, keep="\n"), file=file)
 
 
 def _checkpoint_lines(run: Run) -> Iterator[str]:
@@ -59,10 +61,10 @@ def show(
     plot: str | None = None,  # also draw the last fit's curves, in this .png, .svg or .pdf file
 ) -> None:
     "Print the summary of each fit in a folder."
-    runs = [load_run(fit) for fit in _fits(_existing(dir))]
+    runs = load_fits(fits) if (fits := _stored_fits(path := _existing(dir))) else [load_run(path)]
     if plot is not None:
         runs[-1].plot(file=plot)
-    print("\n\n".join("\n".join([run.summary(), *_checkpoint_lines(run)]) for run in runs))
+    _say("\n\n".join("\n".join([run.summary(), *_checkpoint_lines(run)]) for run in runs))
 
 # %% ../nbs/cli.ipynb #4ebd6228
 def compare(
@@ -85,28 +87,15 @@ def _verify_file(path: Path, seal: str | None = None) -> None:
 
 
 def _verify_record(fit: Path) -> None:
-    read_facts(fit)
-    with warnings.catch_warnings(action="ignore"):
-        run = load_run(fit)
-    if run.status not in ("finished", "stopped"):  # its record may be ahead of its checkpoints
-        return
-    recorded = max((series.steps[-1] for series in run.history.values()), default=0)
-    if run.last is None or (run.last.step or 0) < recorded:
-        raise CheckpointError(f"{fit} has lost its last checkpoint, or the checkpoints.json that lists it.", fit)
-    if (run.last.step or 0) > recorded:
-        raise CheckpointError(f"{fit / 'history.csv'} is missing or cut short.", fit)
-    if run.monitor and (scores := run.history.get(run.monitor.key)):
-        best = [scores.steps[index] for index in ranked(scores, run.monitor.mode or "min")]
-        # A best that the run was told not to keep has the right step and no file.
-        if best and (run.best is None or run.best.step != best[0]):
-            raise CheckpointError(f"{fit} has lost its best checkpoint, of step {best[0]}.", fit)
+    if faults := read_run(fit)[1].faults:
+        raise CheckpointError(" ".join(faults), fit)
 
-# %% ../nbs/cli.ipynb #d9f6be29
+
 def _checks(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
     if path.is_file():
         yield path, partial(_verify_file, path)
         return
-    for fit in _fits(path):
+    for fit in _stored_fits(path) or [path]:
         if (fit / "run.json").exists() or (fit / "checkpoints.json").exists():
             yield fit / "run.json", partial(_verify_record, fit)
         with warnings.catch_warnings(action="ignore"):  # an unreadable ledger is a finding of the record's
@@ -129,7 +118,7 @@ def verify(
                 print(f"FAILED  {error}")
         else:
             sound += 1
-            print(f"ok      {path}")
+            _say(f"ok      {path}")
     if faults or not sound:
         found = f"{faults} of {counted(sound + faults, 'check')} failed" if faults else "it holds no run or checkpoint"
         raise CheckpointError(f"{folder}: {found}.", folder)
@@ -157,7 +146,7 @@ def export(
     if target.exists() and not force:
         raise ConfigError(f"{target} exists. Add --force to replace it.")
     export_safetensors(chosen, target)
-    print(f"Wrote {target}: {counted(len(chosen['model']), 'tensor')} from {chosen.path.name}")
+    _say(f"Wrote {target}: {counted(len(chosen['model']), 'tensor')} from {chosen.path.name}")
 
 # %% ../nbs/cli.ipynb #d7b7cef8
 _COMMANDS: dict[str, Callable[..., None]] = {each.__name__: each for each in (demo, show, compare, verify, export)}
@@ -191,10 +180,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"nbtrain: warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: _say(f"nbtrain: warning: {message}", sys.stderr)
             _dispatch(sys.argv[1:] if arguments is None else arguments)
     except (TrainingError, ImportError, OSError) as error:
-        print("nbtrain:", *str(error).splitlines(), file=sys.stderr)
+        _say(" ".join(["nbtrain:", *str(error).splitlines()]), sys.stderr)
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import difflib
 import importlib
 import io
+import re
 import sys
 import traceback
 import warnings
@@ -24,10 +25,10 @@ from .tracebacks import rendered, users_lines
 from .world import current
 
 # %% auto #0
-__all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'counted', 'ConfigError', 'PreflightError', 'DatasetError',
-           'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError', 'CheckpointError',
-           'RankFailure', 'WorkerError', 'listed', 'step_error', 'warn', 'suggest', 'choose', 'positive', 'require',
-           'release']
+__all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'inert', 'counted', 'ConfigError', 'PreflightError',
+           'DatasetError', 'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError',
+           'CheckpointError', 'RankFailure', 'WorkerError', 'listed', 'is_out_of_memory', 'step_error', 'warn',
+           'suggest', 'choose', 'positive', 'require', 'release']
 
 # %% ../../nbs/base/errors.ipynb #3a7b93ab
 _STICKY_FAULTS = (
@@ -96,7 +97,7 @@ class TrainingError(Exception):
                 "To see the real cause, run the batch on the CPU or set CUDA_LAUNCH_BLOCKING=1."
             )
         lines += [f"Afterwards, {headline(error)}" for error in self.later]
-        return "\n".join(lines)
+        return inert("\n".join(lines), keep="\n\t")
 
     @property
     def _render_traceback_(self) -> Callable[[], list[str]]:
@@ -126,6 +127,14 @@ def headline(error: BaseException) -> str:
     "The type and the words of `error`."
     text = error.message if isinstance(error, TrainingError) else str(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def inert(text: str, keep: str = "") -> str:
+    "`text` with escapes for the codes that a terminal would obey, except those to `keep`."
+    return _CONTROLS.sub(lambda code: code[0] if code[0] in keep else ascii(code[0])[1:-1], text)
 
 
 def counted(number: int, noun: str) -> str:
@@ -263,6 +272,11 @@ def listed(items: Sequence[Any], most: int = 8) -> str:
 _NO_MEMORY = ("can't allocate memory", "not enough memory", "MPS backend out of memory", "CUDA error: out of memory")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    words = (*_NO_MEMORY, "bad_alloc", "Cannot allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in words)
+
+
 def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> TrainingError:
     "`cause`, raised during `stage`, as one of the family."
     if isinstance(cause, TrainingError):
@@ -288,7 +302,7 @@ def warn(message: str, category: type[Warning] = UserWarning, is_local: bool = F
         frame, level = frame.f_back, level + 1
     if is_local or not current().rank:
         with redirect_stderr(io.StringIO()) if is_shown else nullcontext():
-            warnings.warn(message, category, stacklevel=level)
+            warnings.warn(inert(message, keep="\n\t"), category, stacklevel=level)
 
 # %% ../../nbs/base/errors.ipynb #e747f631
 def suggest(name: object, choices: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from ..base.errors import CheckpointError, headline, warn
 from . import storage
 from .files import Checkpoint, seal_of, write
 from .format import SHARDS
+from .record import require_own
+from .shapes import parsed
 from .sharded import save_shards, sweep_shards
 from ..core.retention import Entry, survivors
 from ..engine.overflow import check_learned
@@ -26,6 +28,7 @@ __all__ = ['LEDGER', 'Ledger', 'DiskCheckpoints', 'copied']
 
 # %% ../../nbs/checkpoint/disk.ipynb #7619cd51
 LEDGER = "checkpoints.json"
+_SHAPE = [{"name": str, "step": (int, None), "epoch": (int, None), "scores": {"*": (float, int)}, "seal": (str, None)}]
 
 
 class Ledger:
@@ -34,23 +37,33 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self.path, self.folder = path, path.parent
 
-    def entries(self) -> list[Entry]:
-        "Those that still exist, oldest first."
+    def listed(self) -> list[Entry]:
+        "All that it lists, oldest first."
         try:
-            entries = [Entry(**entry) for entry in json.loads(storage.contents(self.path))]
+            rows = parsed(storage.contents(self.path), _SHAPE)
         except (FileNotFoundError, NotADirectoryError):
             return []
-        except (OSError, ValueError, TypeError) as error:
-            warn(f"{self.path} is unreadable ({error}); the files in it are left alone.")
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{self.path} is unreadable: {error}.", self.path) from error
+        return [Entry(**{each.name: row[each.name] for each in fields(Entry)}) for row in rows]
+
+    def entries(self) -> list[Entry]:
+        "Those that still exist."
+        try:
+            return [entry for entry in self.listed() if storage.exists(self.folder / Path(entry.name).name)]
+        except CheckpointError as error:
+            warn(f"{error.message} The files in it are left alone.")
             return []
-        return [entry for entry in entries if storage.exists(self.folder / Path(entry.name).name)]
+
+    def write(self, entries: Iterable[Entry]) -> None:
+        with storage.committing(self.path) as file:
+            file.write(json.dumps([asdict(each) for each in entries], indent=1).encode())
 
     def add(self, entry: Entry, policies: Iterable[Any]) -> list[Entry]:
         "Note a file that has just been written, and delete what no policy wants. Gives the entries that stay."
         entry.seal = seal_of(self.folder / entry.name)
         entries = [*(old for old in self.entries() if old.name != entry.name), entry]
-        with storage.committing(self.path) as file:  # the doomed ones too, in case this process dies before they do
-            file.write(json.dumps([asdict(each) for each in entries], indent=1).encode())
+        self.write(entries)  # the doomed ones too, in case this process dies before they do
         kept = survivors(entries, policies)
         for old in entries:
             path = self.folder / Path(old.name).name
@@ -62,10 +75,11 @@ class Ledger:
 class DiskCheckpoints:
     "One fit's checkpoints on disk. Only `rank` 0 writes, except for shards, which all write over their `channel`."
 
-    def __init__(self, folder: Path, rank: int = 0, channel: Any = None) -> None:
-        self.rank, self.channel = rank, channel
+    def __init__(
+        self, folder: Path, entries: Iterable[Entry] = (), owner: str = "", rank: int = 0, channel: Any = None
+    ) -> None:
+        self.entries, self.owner, self.rank, self.channel = list(entries), owner, rank, channel
         self.folder, self.ledger = folder, Ledger(folder / LEDGER)
-        self.entries = self.ledger.entries()
         self._copier, self._writer = Copier(), ThreadPoolExecutor(1, "nbtrain-writer")
         self._writing: Future[list[Entry]] | None = None
 
@@ -79,6 +93,7 @@ class DiskCheckpoints:
 
     def _write(self, entry: Entry, policies: Iterable[Any], state: dict[str, Any], audit: Any) -> list[Entry]:
         path = self.folder / entry.name
+        require_own(self.folder, self.owner)
         if audit:
             check_learned(*audit)
         if self.channel:

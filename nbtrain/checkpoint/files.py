@@ -10,22 +10,22 @@ import re
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from ..base.errors import CheckpointError, headline, warn
+from ..base.errors import CheckpointError, causes, headline, is_out_of_memory, warn
 from . import storage
 from .format import check_format, is_in_shards, versioned
 from .plain import decode, encode
 from .sharded import load_shards, verify_shards
 
 # %% auto #0
-__all__ = ['write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'NotKept', 'natural_order', 'step_files', 'opened',
-           'newest_sound', 'load_checkpoint', 'export_safetensors']
+__all__ = ['write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'NotKept', 'Missing', 'forget_latest', 'natural_order',
+           'step_files', 'opened', 'newest_sound', 'load_checkpoint', 'export_safetensors']
 
 # %% ../../nbs/checkpoint/files.ipynb #6683b4ee
 _SEAL = re.compile(rb"\x16\x00nbtrain crc32 ([0-9a-f]{8})")  # the comment's length, then the comment
@@ -90,28 +90,34 @@ class DamagedError(CheckpointError):
 
 
 @contextmanager
-def _verifying(path: Path) -> Iterator[None]:
+def _blaming(path: Path, fault: Callable[[Exception], CheckpointError]) -> Iterator[None]:
+    "An error in this block is the file's `fault`, unless it is the machine's."
     try:
         yield
-    except OSError as error:
-        raise CheckpointError(f"Could not read {path}: {headline(error)}", path) from error
     except Exception as error:
-        raise DamagedError(f"{path} is damaged, or is not a checkpoint: {error}.", path) from error
+        if any(map(is_out_of_memory, causes(error))):
+            message = f"There is not enough memory to read {path}. Free some, and try again."
+            raise CheckpointError(message, path) from error
+        if isinstance(error, OSError):
+            raise CheckpointError(f"Could not read {path}: {headline(error)}", path) from error
+        raise fault(error) from error
+
+
+def _verifying(path: Path) -> AbstractContextManager[None]:
+    return _blaming(path, lambda error: DamagedError(f"{path} is damaged, or is not a checkpoint: {error}.", path))
 
 # %% ../../nbs/checkpoint/files.ipynb #a6a0615a
-def read(path: Path, mesh: Any = None) -> dict[str, Any]:
-    "The verified contents of `path`, on the CPU. Given a `mesh`, what was saved in shards is read in shards."
+def read(path: Path, mesh: Any = None, shards: bool = True) -> dict[str, Any]:
+    "The verified contents of `path`, on the CPU. Given a `mesh`, any `shards` are read as shards."
     with _verifying(path):
         _verify(path)
-    try:
-        with storage.reading(path) as file:
-            state = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:
-        message = f"{path} holds more than plain data, or is not a checkpoint. nbtrain never runs pickled code."
-        raise CheckpointError(message, path) from error
+    refusal = f"{path} holds more than plain data, or is not a checkpoint. nbtrain never runs pickled code."
+    with _blaming(path, lambda _: CheckpointError(refusal, path)), storage.reading(path) as file:
+        state = torch.load(file, map_location="cpu", weights_only=True)
     check_format(state, path)
-    if not is_in_shards(state):
-        return decode(state)
+    if not (shards and is_in_shards(state)):
+        with _verifying(path):
+            return decode(state)
     with _verifying(path):
         verify_shards(path, state)
         return load_shards(path, decode(state), mesh if mesh is not None and mesh.ndim == 1 else None)
@@ -135,7 +141,7 @@ class Checkpoint(Mapping[str, Any]):
         if self._state is not None:
             return self._state
         if _latest[0] is None or _latest[0]() is not self:
-            _latest[:] = None, None  # first, so that two are never held at once
+            forget_latest()  # first, so that two are never held at once
             _latest[:] = weakref.ref(self, _forget), self._fetch()
         return _latest[1]
 
@@ -170,12 +176,24 @@ class NotKept(Checkpoint):
         )
 
 
+class Missing(NotKept):
+    "Stands for a best checkpoint that was kept, and is gone."
+
+    def _fetch(self) -> dict[str, Any]:
+        raise CheckpointError(f"The best checkpoint, of step {self.step}, is missing from the run's folder.")
+
+
 _latest: list[Any] = [None, None]  # a weak reference to a checkpoint, and its contents
+
+
+def forget_latest() -> None:
+    "Let go of the contents of the checkpoint that was last looked into."
+    _latest[:] = None, None
 
 
 def _forget(reference: Any) -> None:
     if _latest[0] is reference:
-        _latest[:] = None, None
+        forget_latest()
 
 # %% ../../nbs/checkpoint/files.ipynb #1cc7ce8e
 def natural_order(paths: Iterable[Path]) -> list[Path]:

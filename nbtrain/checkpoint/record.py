@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import json
+import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,15 +20,15 @@ from typing import Any
 from ..base.errors import CheckpointError
 from . import storage
 from .format import check_format, versioned
+from .shapes import misfit, parsed
 from ..core.callback import EVERYTHING, Callback, Order
-from ..core.history import History
+from ..core.history import History, Series
 from ..core.state import State
 
 # %% auto #0
-__all__ = ['FACTS', 'RECORD_FILES', 'Recorder', 'read_facts', 'stored_status', 'read_record']
+__all__ = ['RECORD_FILES', 'counts_of', 'Recorder', 'read_facts', 'stored_fact', 'require_own', 'read_history', 'read_events']
 
 # %% ../../nbs/checkpoint/record.ipynb #0e19bbe3
-FACTS = ("name", "status", "reason", "id", "parent", "monitor", "keeps_best", "settings", "preflight")
 RECORD_FILES = ("run.json", "history.csv", "metrics.csv", "events.jsonl")
 _HEADER = ("step", "key", "value")
 
@@ -40,20 +43,26 @@ def _csv(rows: Iterable[Sequence[Any]]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
+def counts_of(history: History, events: Sequence[Any]) -> dict[str, int]:
+    "What tells a whole record from one that was cut."
+    return {"values": sum(map(len, history.values())), "events": len(events)}
+
+
 def _table(rows: Sequence[dict[str, float]], keys: Sequence[str], header: bool) -> bytes:
     values = _csv([row.get(key, "") for key in keys] for row in rows)
     return _csv([[*map(_as_text, keys)]]) + values if header else values
 
 # %% ../../nbs/checkpoint/record.ipynb #a67e6fe2
 class Recorder(Callback):
-    "Keeps the record of a fit in `folder`, which also holds its best checkpoint if it `keeps_best`."
+    "Keeps the record of a fit in `folder`, once that `is_open`. It also holds the best checkpoint if it `keeps_best`."
 
     leaves_alone = EVERYTHING
     order = Order.AFTER_SAVING
     SECONDS = 5.0  # between two writes of the steps' values
 
-    def __init__(self, folder: Path, keeps_best: bool) -> None:
-        self.folder, self.keeps_best = folder, keeps_best
+    def __init__(self, folder: Path, keeps_best: bool, is_open: Callable[[], bool] = lambda: True) -> None:
+        self.folder, self.keeps_best, self.is_open = folder, keeps_best, is_open
+        self._is_described = False
         self._written: dict[str, int] | None = None  # values, by key
         self._columns: list[str] = []
         self._events = self._points = 0
@@ -61,7 +70,10 @@ class Recorder(Callback):
 
     def describe(self, state: State) -> None:
         "Write `run.json`."
+        if not self.is_open():
+            return
         plan = state.plan
+        require_own(self.folder, plan.id)
         parent = plan.parents[-1].dir if plan.parents else None
         start = plan.start
         if start and start.file and Path(start.file).is_relative_to(self.folder.parent):  # the folder may be moved
@@ -75,11 +87,19 @@ class Recorder(Callback):
             "preflight": plan.preflight and plan.preflight.to_dict(),
             "data": plan.data,
             "start": start and asdict(start),
+            "parent_id": plan.parents[-1].id if plan.parents else None,
+            "counts": None if state.status == "running" else counts_of(state.history, state.events),
         }
         self._put("run.json", json.dumps(versioned(facts), indent=1, default=str).encode(), afresh=True)
+        self._is_described = True
 
     def flush(self, state: State) -> None:
         "Bring the tables and the events up to date."
+        if not self.is_open():
+            return
+        require_own(self.folder, state.plan.id)
+        if not self._is_described and state.status == "running":
+            self.describe(state)
         is_first, written, history = self._written is None, self._written or {}, state.history
         rows: list[Any] = [_HEADER] if is_first else []
         for key, series in history.items():
@@ -95,15 +115,6 @@ class Recorder(Callback):
         self._written = {key: len(series) for key, series in history.items()}
         self._events, self._points, self._columns = len(state.events), self._points + len(points), columns
         self._due = time.monotonic() + self.SECONDS
-
-    def is_up_to_date(self, state: State) -> bool:
-        "Whether the folder has the status of the ended fit, and says as `state` does whether that is outdated."
-        try:
-            stored = [json.loads(line) for line in _lines(self.folder / "events.jsonl", True) if "outdated" in line]
-        except ValueError:
-            return False
-        said = ([event for event in events if event.get("kind") == "outdated"] for events in (stored, state.events))
-        return stored_status(self.folder) == state.status and next(said) == next(said)
 
     def _put(self, name: str, contents: bytes, afresh: bool) -> None:
         if afresh:
@@ -136,32 +147,74 @@ class Recorder(Callback):
             self.describe(state)
 
 # %% ../../nbs/checkpoint/record.ipynb #9a09ff92
+_NUMBER, _ATOM = (float, int), (str, float, int, None)
+_FACTS = {
+    **{"name": str, "id": str, "reason": (str, None), "parent": (str, None), "keeps_best": bool},
+    "status": ("running", "finished", "stopped", "interrupted", "failed"),
+    "monitor": ({"key": str, "mode": ("min", "max")}, None),
+    "settings": {
+        **{"from_step?": int, "metrics?": dict},
+        "environment?": {"python": str, "world_size?": int, "code?": dict, "reads?": {"*": dict}},
+    },
+    "preflight": (
+        {
+            "results": [
+                {"name": str, "message": str, "repair": str, "required": bool}
+                | {"status": ("failed", "warning", "skipped", "passed")}
+            ]
+        },
+        None,
+    ),
+    "data?": ({"*": {"samples?": (int, None), "batches?": (int, None), "batch_size?": (int, None), "*": _ATOM}}, None),
+    "start?": ({"id": str, "step": int, "value": _NUMBER, "file?": (str, None)}, None),
+    "counts?": ({"values": int, "events": int}, None),
+}
+_EVENT = {"step": int, "kind": str, "message": str, "to_step?": (int, None)}
+
+
 def read_facts(folder: Path) -> dict[str, Any]:
     "The contents of a fit's `run.json`."
+    path = folder / "run.json"
     try:
-        facts = json.loads(storage.contents(folder / "run.json"))
+        facts = parsed(storage.contents(path), dict)
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing.", path) from None
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"Could not read {folder / 'run.json'}: {error}", folder / "run.json") from error
-    check_format(facts, folder / "run.json")
-    if missing := [key for key in FACTS if key not in facts]:
-        raise CheckpointError(f"{folder / 'run.json'} is damaged: it has no {missing[0]!r}.", folder / "run.json")
+        raise CheckpointError(f"Could not read {path}: {error}.", path) from error
+    check_format(facts, path)
+    if words := misfit(facts, _FACTS):
+        raise CheckpointError(f"{path} is damaged: {words}.", path)
     return facts
 
 
-def stored_status(folder: Path) -> str | None:
-    "The status in a fit's `run.json`, if that can be read."
-    try:
-        return read_facts(folder)["status"]
-    except CheckpointError:
-        return None
+def stored_fact(folder: Path, name: str) -> Any:
+    "One of the facts in a fit's `run.json`, if that can be read."
+    with suppress(OSError, ValueError):
+        return parsed(storage.contents(folder / "run.json"), {"format_version": int, name: str})[name]
+    return None
+
+
+def require_own(folder: Path, id: str) -> None:
+    "Refuse a `folder` that holds another fit than the one with this `id`."
+    if id and stored_fact(folder, "id") not in (None, id):
+        raise CheckpointError(
+            f"{folder} now holds another fit than this trainer's, so nothing more is written there. "
+            "To go on, make a trainer with another dir=.",
+            folder,
+        )
 
 # %% ../../nbs/checkpoint/record.ipynb #9b8b906f
 def _lines(path: Path, is_complete: bool) -> Iterator[str]:
-    text = storage.contents(path).decode("utf-8-sig", errors="replace") if storage.exists(path) else ""
+    try:
+        text = storage.contents(path).decode("utf-8-sig", errors="replace")
+    except FileNotFoundError:
+        text = ""
+    except OSError as error:
+        raise CheckpointError(f"Could not read {path}: {error}.", path) from error
     return (line for line in io.StringIO(text, newline="") if is_complete or line.endswith(("\r", "\n")))
 
 
-def _read_history(path: Path, is_complete: bool) -> History:
+def read_history(path: Path, is_complete: bool) -> History:
     history, lines = History(), _lines(path, is_complete)
     top = rows = csv.reader(lines)
     try:
@@ -172,17 +225,27 @@ def _read_history(path: Path, is_complete: bool) -> History:
         for step, key, value in (row for row in rows if "".join(row).strip()):
             key = key.strip(" ") if is_spaced else key
             history.add(key.removeprefix("'"), int(step), float(value.strip() or "nan"))
-    except (ValueError, csv.Error) as error:
+    except (ValueError, OverflowError, csv.Error) as error:
         line = top.line_num + (0 if rows is top else rows.line_num)
-        raise CheckpointError(f"Line {line} of {path} is not step,key,value: {error}", path) from error
-    return history
+        advice = "Mend it, or delete it to have it rebuilt from a checkpoint."
+        raise CheckpointError(f"Line {line} of {path} is not step,key,value: {error}. {advice}", path) from error
+    return _with_whole_points(history)
+
+
+def _with_whole_points(history: History) -> History:
+    "`history` without a last point that lacks its epoch, as a cut leaves it."
+    points, epochs = history.get("step", Series()), history.get("epoch", ())
+    whole = len(list(itertools.takewhile(math.isfinite, epochs)))
+    del points.steps[whole:], points.values[whole:]
+    kept = History()
+    for key, series in history.items():
+        if series:
+            kept.put(key, series)
+    return kept
 
 # %% ../../nbs/checkpoint/record.ipynb #e3e6b25e
-def read_record(folder: Path) -> tuple[History, list[dict[str, Any]]]:
-    "The history and the events of the fit in `folder`."
-    is_complete, path = stored_status(folder) in ("finished", "stopped", "interrupted"), folder / "events.jsonl"
-    history = _read_history(folder / "history.csv", is_complete)
+def read_events(path: Path, is_complete: bool) -> list[dict[str, Any]]:
     try:
-        return history, [json.loads(line) for line in _lines(path, is_complete) if line.strip()]
+        return [parsed(line, _EVENT) for line in _lines(path, is_complete) if line.strip()]
     except ValueError as error:
-        raise CheckpointError(f"{path} is damaged: {error}", path) from error
+        raise CheckpointError(f"{path} is damaged: {error}.", path) from error

@@ -6,30 +6,55 @@
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import CheckpointError, ConfigError, listed
+from ..base.errors import CheckpointError, ConfigError, listed, warn
 from ..base.world import World
 from . import storage
 from .disk import LEDGER, Ledger
-from .files import Checkpoint, newest_sound, seal_of, step_files
-from .record import RECORD_FILES
+from .files import Checkpoint, natural_order, newest_sound, seal_of, step_files
+from .format import is_of_a_fit, unpack
+from .record import RECORD_FILES, stored_fact
 from .sharded import sweep_shards
-from ..core.retention import Entry, Last
+from .stored import StoredFit
+from ..core.retention import Entry
 
 # %% auto #0
-__all__ = ['newest_of', 'tidy', 'has_record', 'RunStore']
+__all__ = ['newest_of', 'tidy', 'is_a_fit', 'RunStore']
 
 # %% ../../nbs/checkpoint/run_store.ipynb #6e1b2584
+def _listed(fit: Path) -> list[Entry]:
+    with suppress(CheckpointError):
+        return Ledger(fit / LEDGER).listed()
+    return []
+
+
+def _has_had_checkpoints(fit: Path) -> bool:
+    return is_a_fit(fit) and (storage.exists(fit / LEDGER) or stored_fact(fit, "status") not in ("running", "failed"))
+
+
+def _check_belongs(fit: Path, checkpoint: Checkpoint) -> None:
+    path = checkpoint.path
+    assert path is not None
+    if not is_of_a_fit(checkpoint) or stored_fact(fit, "id") not in (None, unpack(checkpoint)["record"].get("id")):
+        raise CheckpointError(f"{path} is not of the fit in {fit / 'run.json'}. Move one of them away.", path)
+    for newest in (fit / Path(entry.name).name for entry in _listed(fit)[-1:]):
+        if natural_order([path, newest])[-1] != path and not storage.find(fit, f"{newest.name}*"):
+            warn(f"{newest} is missing. Using the earlier {path.name} instead.")
+
+
 def newest_of(fit: Path, world: World, mesh: Any) -> Checkpoint | None:
     "The checkpoint that the stored `fit` goes on from."
     files = step_files(fit)
-    if not files and storage.exists(fit / LEDGER):
-        raise CheckpointError(f"The checkpoints of {fit} are gone. To start again, use overwrite=True.", fit)
+    if not files and _has_had_checkpoints(fit):
+        advice = "If the folder is still being copied, wait. To start again, use overwrite=True."
+        raise CheckpointError(f"The checkpoints of {fit} are gone. {advice}", fit)
     checkpoint = newest_sound(files, fit, mesh) if files else None
+    if checkpoint:
+        _check_belongs(fit, checkpoint)
     found = world.gather("finding the checkpoint", checkpoint and checkpoint.path and checkpoint.path.name)
     if len(set(found)) > 1:
         raise CheckpointError(
@@ -44,42 +69,77 @@ def _sweep(fit: Path) -> None:
 
 
 def tidy(fit: Path, checkpoint: Checkpoint) -> None:
-    "Set the damaged files after `checkpoint` aside, and see that the ledger has it."
+    "Set the damaged files after `checkpoint` aside, and see that the ledger has all the others."
     _sweep(fit)
-    if checkpoint.path is None:
+    if (path := checkpoint.path) is None:
         return
-    files, ledger = step_files(fit), Ledger(fit / LEDGER)
-    for path in files[files.index(checkpoint.path) + 1 :]:
-        storage.rename(path, f"{path.name}.damaged")
-    listed_last = ledger.entries()[-1:]
-    if [(entry.name, entry.seal) for entry in listed_last] != [(checkpoint.path.name, seal_of(checkpoint.path))]:
-        entry = Entry(checkpoint.path.name, checkpoint.step, checkpoint.epoch, checkpoint["scores"])
-        ledger.add(entry, [Last(len(files))])  # killed between the file and the ledger
+    files = step_files(fit)
+    for damaged in files[files.index(path) + 1 :]:
+        storage.set_aside(damaged, ".damaged")
+    entries = [entry for entry in StoredFit(fit).entries if entry.name != path.name]
+    entries.append(Entry(path.name, checkpoint.step, checkpoint.epoch, checkpoint["scores"], seal_of(path)))
+    names = {entry.name for entry in entries}
+    if repr(entries) != repr([entry for entry in _listed(fit) if entry.name in names]):  # a score may be NaN
+        Ledger(fit / LEDGER).write(entries)
 
 # %% ../../nbs/checkpoint/run_store.ipynb #8499eee1
-def has_record(fit: Path) -> bool:
-    return storage.exists(fit / RECORD_FILES[0])
+def _has_record(fit: Path) -> bool:
+    with suppress(OSError), storage.reading(fit / "history.csv") as file:
+        if file.read(16) == b"step,key,value\r\n" and storage.exists(fit / "events.jsonl"):
+            return True
+    return stored_fact(fit, "id") is not None or bool(_listed(fit))
 
 
-@dataclass(frozen=True)
+def is_a_fit(folder: Path) -> bool:
+    return bool(step_files(folder)) or _has_record(folder)
+
+
+def _named_as_ours(fit: Path) -> list[Path]:
+    others = (fit / name for name in (LEDGER, *reversed(RECORD_FILES)))
+    return [*step_files(fit), *(path for path in others if storage.exists(path) or storage.is_link(path))]
+
+
+def _ours(fit: Path) -> list[Path]:
+    if storage.is_link(fit):
+        return []
+    names, checkpoints = {entry.name for entry in _listed(fit)}, step_files(fit)
+    found = [path for path in checkpoints if path.name in names or seal_of(path)]
+    if found or _has_record(fit):
+        found += storage.find(fit, "step-*.ckpt*.damaged")
+        found += [path for path in _named_as_ours(fit) if path not in checkpoints]
+    return [path for path in found if not storage.is_link(path)]
+
+# %% ../../nbs/checkpoint/run_store.ipynb #3761e3d0
+@dataclass
 class RunStore:
     "The fits in `folder`, numbered from 1."
 
     folder: Path
+    is_stale: bool = False
 
     def fit(self, number: int) -> Path:
         return self.folder / f"fit-{number:03}"
 
+    def is_open(self) -> bool:
+        return not self.is_stale
+
+    def _named(self) -> list[int]:
+        found = (re.fullmatch(r"fit-(\d{3}|[1-9]\d{3,})", path.name) for path in storage.find(self.folder, "fit-*"))
+        return sorted(int(each[1]) for each in found if each)
+
     def numbers(self) -> list[int]:
-        found = [path for path in storage.find(self.folder, "fit-*") if re.fullmatch(r"fit-\d{3,}", path.name)]
-        return sorted(int(path.name[4:]) for path in found if has_record(path) or step_files(path))
+        return [] if self.is_stale else [number for number in self._named() if is_a_fit(self.fit(number))]
+
+    def last(self) -> int:
+        "The number of the last fit, or 0."
+        return 0 if self.is_stale else next((each for each in self._named()[::-1] if is_a_fit(self.fit(each))), 0)
 
     def is_built_on(self, number: int) -> bool:
         "Whether there is a later fit than `number`."
-        return max(self.numbers(), default=0) > number
+        return self.last() > number
 
     def is_running(self, fit: Path) -> bool:
-        return storage.is_live(self.folder) and fit == self.fit(max(self.numbers(), default=0))
+        return storage.is_live(self.folder) and fit == self.fit(self.last())
 
     def claim(self, world: World, until: ExitStack) -> None:
         "Hold the folder against other fits, `until` that closes."
@@ -87,9 +147,27 @@ class RunStore:
         if world.rank and not storage.is_visible(self.folder):
             raise ConfigError(f"This rank cannot see {self.folder}. All ranks must share it, as on a network disk.")
 
-    def clear(self, *numbers: int) -> None:
-        for fit in map(self.fit, sorted(numbers, reverse=True)):
-            ours = [fit / name for name in (LEDGER, *reversed(RECORD_FILES))]
-            storage.remove(*step_files(fit), *storage.find(fit, "step-*.ckpt.damaged"), *ours)
+    def clear(self, number: int) -> None:
+        "Remove nbtrain's own files of a fit, and its folder if nothing else is in it."
+        if ours := _ours(fit := self.fit(number)):
+            storage.remove(*ours)
             _sweep(fit)
             storage.remove_folder(fit, if_empty=True)
+
+    def make_way(self, number: int) -> None:
+        "Get ready for a new fit of this `number`, in place of one that left nothing to go on from."
+        self.clear(number)
+        if others := _named_as_ours(self.fit(number)):
+            raise ConfigError(
+                f"{others[0]} is not this trainer's, and the fit would replace it. Move it, or use another dir=."
+            )
+
+    def overwrite(self) -> None:
+        "Remove the old run, and set aside whatever else is in the way of the new one."
+        for old in reversed(self._named()):
+            self.clear(old)
+            fit = self.fit(old)
+            if (others := _named_as_ours(fit)) and (old == 1 or is_a_fit(fit)):
+                for path in [fit] if storage.is_link(fit) else others:
+                    name = storage.set_aside(path, ".kept")
+                    warn(f"nbtrain did not write {path}, so it is not deleted, but renamed to {name}.")

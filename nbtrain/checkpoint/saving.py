@@ -18,6 +18,7 @@ from .disk import DiskCheckpoints
 from .files import Checkpoint, opened
 from .format import of_all_ranks
 from .plain import encode
+from .run_store import RunStore
 from ..conditions import Condition, Every
 from ..core.callback import EVERYTHING, Callback, Order
 from ..core.metric_state import metric_state
@@ -140,6 +141,7 @@ class Checkpoints(_Saving):
 
     leaves_alone, _logs_nothing = EVERYTHING, True
     order = Order.SAVING
+    _runs: RunStore | None = None  # set by the trainer
 
     def __init__(
         self,
@@ -180,8 +182,19 @@ class Checkpoints(_Saving):
     def on_epoch_end(self, state: State) -> None:
         self._consider(state, "on_epoch_end")
 
+    def _is_open(self, state: State) -> bool:
+        "Whether the folder is this fit's. A run that is to be overwritten goes once the fit has taken a step."
+        runs = self._runs
+        if runs and runs.is_stale and state.step > state.first_step:
+            state.world.first("clearing the folder", runs.overwrite)
+            runs.is_stale = False
+        return not (runs and runs.is_stale)
+
+    def _all_may_save_final(self, state: State) -> bool:
+        return super()._all_may_save_final(state) and self._is_open(state)
+
     def _consider(self, state: State, hook: str) -> None:
-        if not state.settled:
+        if not (state.settled and self._is_open(state)):
             return
         self.store.poll()
         is_asked = self.when.due(state, hook) and self.when(state)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import glob
+import itertools
 import os
 import shutil
 import sys
@@ -24,11 +25,12 @@ from typing import IO, Any
 from ..base.errors import CheckpointError, ConfigError, causes, headline, warn
 
 # %% auto #0
-__all__ = ['exists', 'is_folder', 'modified_at', 'find', 'matches', 'reading', 'contents', 'checksum', 'failing_as', 'committing',
-           'append', 'rename', 'remove', 'remove_folder', 'TemporaryFile', 'locked', 'is_visible', 'is_live']
+__all__ = ['exists', 'is_folder', 'is_link', 'modified_at', 'find', 'matches', 'reading', 'contents', 'checksum', 'failing_as',
+           'committing', 'append', 'set_aside', 'remove', 'remove_folder', 'TemporaryFile', 'locked', 'is_visible',
+           'is_live']
 
 # %% ../../nbs/checkpoint/storage.ipynb #be58c675
-exists, is_folder, modified_at = os.path.exists, os.path.isdir, os.path.getmtime
+exists, is_folder, is_link, modified_at = os.path.exists, os.path.isdir, os.path.islink, os.path.getmtime
 
 
 def find(folder: Path, pattern: str) -> list[Path]:
@@ -113,9 +115,13 @@ def append(path: Path, more: bytes) -> None:
         file.write(more)
 
 
-def rename(path: Path, name: str) -> None:
+def set_aside(path: Path, suffix: str) -> str:
+    "Add `suffix` to the name of `path`, and a number if that is taken. Gives the new name."
+    names = (f"{path.name}{f'.{number}' if number else ''}{suffix}" for number in itertools.count())
+    name = next(name for name in names if not os.path.lexists(path.with_name(name)))
     with failing_as("rename", path):
         path.replace(path.with_name(name))
+    return name
 
 
 def remove(*paths: Path) -> None:

@@ -111,9 +111,9 @@ def earlier_views(parent: RunRecord | None, until: float) -> list[View]:
     "The views of `parent` and of its own parents, oldest first, as far as step `until`."
     views: list[View] = []
     while parent is not None:
-        views.insert(0, _own_view(parent, until=until))
-        parent, until = parent.parent, min(until, views[0].first_step)
-    return views
+        views.append(_own_view(parent, until=until))
+        parent, until = parent.parent, min(until, views[-1].first_step)
+    return views[::-1]
 
 
 def _own_view(run: RunRecord, until: float = math.inf) -> View:
@@ -121,9 +121,9 @@ def _own_view(run: RunRecord, until: float = math.inf) -> View:
     return View(run.name, run.history, run.events, run.status, run.reason, run.monitor, run.preflight, first, until)
 
 
-def view_of_run(run: RunRecord) -> View:
+def view_of_run(run: RunRecord, alone: bool = False) -> View:
     view = _own_view(run)
-    view.earlier, view.start = earlier_views(run.parent, view.first_step), run._start
+    view.earlier, view.start = earlier_views(None if alone else run.parent, view.first_step), run._start
     return view
 
 # %% ../../nbs/core/view.ipynb #4e32a114

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..base.errors import counted
+from ..base.errors import counted, inert
 from ..core.history import History, ranked
 from ..core.view import View
 
@@ -37,7 +37,7 @@ def best_label(view: View) -> str:
 
 def point_line(point: Mapping[str, float]) -> str:
     "One row of the history, on one line."
-    values = "  ".join(f"{key} {value:.4g}" for key, value in point.items() if is_measure(key))
+    values = "  ".join(f"{inert(key)} {value:.4g}" for key, value in point.items() if is_measure(key))
     return f"epoch {point['epoch']}  step {point['step']}  {values}  ({duration(point.get('time/seconds', 0))})"
 
 # %% ../../nbs/display/summary.ipynb #50846d5c
@@ -57,7 +57,8 @@ def work_done(history: History, reason: str = "") -> str:
 def ending(view: View) -> str:
     "How a fit ended, and how long it took."
     why = view.reason.splitlines()[0] if view.reason else view.status
-    return f"{view.name} {why if why.startswith(view.status) else f'{view.status}: {why}'} ({work_done(view.history)})"
+    why = why if why.startswith(view.status) else f"{view.status}: {why}"
+    return inert(f"{view.name} {why} ({work_done(view.history)})")
 
 
 class EventCount:
@@ -88,6 +89,7 @@ def event_lines(events: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     "The lines of a table."
+    rows = [[*map(inert, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
     return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -99,4 +101,4 @@ def summarise(view: View) -> str:
         if having := [point for point in points if key in point]:
             rows.append((key, _extreme(having, key, "min"), _extreme(having, key, "max"), f"{having[-1][key]:.4g}"))
     table = aligned(rows) if rows[1:] else []
-    return "\n".join([ending(view), *table, *event_lines(view.events)])
+    return "\n".join([ending(view), *table, *map(inert, event_lines(view.events))])

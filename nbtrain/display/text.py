@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from typing import Any
 
+from ..base.errors import inert
 from ..core.view import Display, View, ViewSource
 from .summary import ending, event_lines, point_line
 
@@ -20,9 +21,9 @@ __all__ = ['fit_logger', 'printable', 'opening', 'Lines', 'Bar', 'Journal']
 
 # %% ../../nbs/display/text.ipynb #f762e8a9
 def printable(text: str) -> str:
-    "`text`, with escapes for what the console cannot show."
+    "`text`, with escapes for what the console cannot show, or would obey."
     encoding = getattr(sys.stdout, "encoding", None) or "utf8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return inert(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding)
 
 
 def opening(view: View) -> str:
@@ -105,9 +106,9 @@ class Journal(Lines):
     "Logs the lines, and the error that ended the fit."
 
     def _say(self, line: str) -> None:
-        fit_logger.info("%s", line)
+        fit_logger.info("%s", inert(line, keep="\n"))
 
     def end(self, view: View, source: ViewSource) -> None:
         super().end(view, source)
         if view.status == "failed":
-            fit_logger.error("%s failed\n%s", view.name, view.traceback)
+            fit_logger.error("%s failed\n%s", inert(view.name), view.traceback)

@@ -45,7 +45,7 @@ def run_store(dir: Any, resume: bool, overwrite: bool) -> RunStore | None:
         raise ConfigError("resume=True goes on with a stored run and overwrite=True removes it: choose one.")
     if dir is None and (resume or overwrite):
         raise ConfigError("resume= and overwrite= are about a folder. Give one: Trainer(..., dir=...).")
-    return None if dir is None else RunStore(Path(dir).expanduser().absolute())
+    return None if dir is None else RunStore(Path(dir).expanduser().absolute(), is_stale=bool(overwrite))
 
 # %% ../../nbs/fit/arguments.ipynb #ab9733cd
 def prepared(

@@ -129,6 +129,7 @@ def _savers(setup: Setup, job: Job, theirs: Sequence[Any], plan: Plan) -> list[C
     disk = on_disk[0] if on_disk else Checkpoints() if setup.store else None
     if disk:
         disk.prepare(plan.monitor, plan.directions)
+        disk._runs = setup.store
     is_covered = disk and any(isinstance(p, Best) and replace(p, n=1) == plan.monitor for p in disk.policies)
     memory = Snapshots(disk, [plan.monitor] if plan.monitor and not is_covered else [])
     memory.prepare(None, plan.directions)
@@ -167,7 +168,7 @@ def _callbacks(setup: Setup, job: Job, plan: Plan, rank: int) -> list[Any]:
     check.refuse_early(plan.validates, setup.metrics)
     if rank:  # rank 0 may be the only one to log a key
         return callbacks
-    recorder = Recorder(plan.dir, keeps_best=not savers[-1].policies) if plan.dir else None
+    recorder = Recorder(plan.dir, not savers[-1].policies, setup.store.is_open) if plan.dir and setup.store else None
     journal = DisplayCallback(Journal()) if fit_logger.handlers else None
     return [*callbacks, recorder, check if check.missing else None, display_for(setup, theirs), journal]
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
-from ..base.errors import ConfigError, require, warn
+from ..base.errors import ConfigError, inert, require, warn
 from ..core.history import ranked
 from ..core.view import View, view_of_run
 from ..display import page
@@ -195,9 +195,8 @@ class Comparison:
     def __repr__(self) -> str:
         values, settings = self._tables("*")  # any terminal can print this star
         lines = [*aligned(values), *self._warnings(), *self._why_no_star(), ""]
-        return "\n".join(
-            [*lines, *(aligned(settings) if self.settings else []), *_remarks(self.runs, not self.settings)]
-        )
+        lines += [*(aligned(settings) if self.settings else []), *_remarks(self.runs, not self.settings)]
+        return "\n".join(map(inert, lines))
 
     def _repr_html_(self) -> str:
         values, settings = self._tables("★")

@@ -15,8 +15,10 @@ from typing import Any
 from ..base import rng
 from ..base.errors import CheckpointError, ConfigError, TrainingError, WorkerError, warn
 from ..base.preserve import tentatively
+from ..checkpoint.files import forget_latest
 from ..checkpoint.format import SavedFit
 from ..checkpoint.plain import encode
+from ..checkpoint.record import read_facts, require_own
 from ..checkpoint.run_store import newest_of, tidy
 from ..core.callback import Dispatcher
 from ..core.state import State
@@ -32,10 +34,11 @@ from .carryover import Carryover
 from .describing import describe_config
 from .naming import lost_steps, names_of_fit
 from .resuming import data_changes, edits_since, meet
-from .run import Run, load_run
+from .run import Run, read_run
 from .running import load_callbacks, show_stored, take_on, train
 from .settings import callback_settings, changes
 from ..preflight.gate import Gate
+from ..preflight.report import PreflightReport
 
 # %% auto #0
 __all__ = ['Fits', 'Fitter']
@@ -149,23 +152,24 @@ class Fits:
 # %% ../../nbs/fit/fitting.ipynb #6bbccd3c
 def _stored_report(state: State) -> Any:
     with suppress(CheckpointError):  # the record is about to be written afresh
-        return state.dir and load_run(state.dir).preflight
+        if state.dir and (report := read_facts(state.dir)["preflight"]):
+            return PreflightReport.from_dict(report)
     return None
 
 
 def _lost(state: State) -> tuple[int, ...]:
     "The step of a stored fit's best, if only the memory of its process had that."
     with suppress(CheckpointError):
-        return lost_steps(load_run(state.dir)) if state.dir and not state.rank else ()
+        return lost_steps(read_run(state.dir)[0]) if state.dir and not state.rank else ()
     return ()
 
 # %% ../../nbs/fit/fitting.ipynb #4d6d1e76
 class Fitter(Fits):
     "Starts and resumes the fits of one trainer."
 
-    def __init__(self, setup: Setup, learner: Learner, gate: Gate, resume: bool, overwrite: bool) -> None:
+    def __init__(self, setup: Setup, learner: Learner, gate: Gate, resume: bool) -> None:
         super().__init__(setup, learner)
-        self.gate, self.resumes, self.overwrites = gate, resume, overwrite
+        self.gate, self.resumes = gate, resume
 
     def start(self, job: Job) -> Run:
         "Run a new fit, or the stored one that it meets."
@@ -181,12 +185,10 @@ class Fitter(Fits):
             state.plan, has_ended = replace(state.plan, preflight=report), saved and self._has_ended(saved, job)
             if store and not saved:
                 encode(self.learner.weights())  # before an old run is removed for one that could not be saved
-                world.first(
-                    "clearing the folder", lambda: store.clear(*store.numbers() if self.overwrites else [job.number])
-                )
+                if not store.is_stale:
+                    world.first("clearing the folder", lambda: store.make_way(job.number))
             if store and job.feed.caveat and not has_ended:
                 warn(f"Resuming this fit may not be exact, because of its data: {job.feed.caveat}.")
-            self.overwrites = False
             undo.pop_all()
         if not (saved and has_ended):
             return self._run(loop, job, self.head, saved, in_new_trainer=saved is not None)
@@ -197,14 +199,18 @@ class Fitter(Fits):
         return run
 
     def _next_number(self) -> int:
-        last = self.job.number if self.job else 0
-        stored = self.store.numbers() if self.store and not (self.resumes or self.overwrites) else []
-        if self.store and stored and not last:
+        store, last = self.store, self.job.number if self.job else 0
+        if store is None or store.is_stale:
+            return 1 if store else last + 1
+        if self.job:
+            require_own(store.fit(last), self.job.id)
+        stored = 0 if self.resumes else store.last()
+        if stored and not last:
             raise ConfigError(
-                f"{self.store.folder} already holds a run. Use resume=True to go on with it, overwrite=True to "
+                f"{store.folder} already holds a run. Use resume=True to go on with it, overwrite=True to "
                 "replace it, or another dir=."
             )
-        return max([last, *stored]) + 1
+        return max(last, stored) + 1
 
     def _has_ended(self, saved: SavedFit, job: Job) -> bool:
         if saved.status in ("interrupted", "failed"):  # the user may have moved on, and built on it as it stands
@@ -231,7 +237,9 @@ class Fitter(Fits):
             if again.asked() != job.asked():
                 return None
             job = replace(job, feed=again.feed, valid=again.valid, callbacks=again.callbacks)
-        stored = (run.last.path and newest_of(run.last.path.parent, world, self.learner.engine.mesh)) or run.last
+        if run.dir:
+            require_own(run.dir, job.id)
+        stored: Any = (run.last.path and newest_of(run.last.path.parent, world, self.learner.engine.mesh)) or run.last
         if (saved := self.unpacked(stored)).id != job.id:
             raise CheckpointError(f"{run.dir} now holds another fit, so this one cannot be resumed.", run.dir)
         with tentatively(self.learner.optimizers.values()) as undo:
@@ -245,6 +253,7 @@ class Fitter(Fits):
             if folder := run.dir:
                 world.first("tidying the folder", lambda: tidy(folder, stored))
             undo.pop_all()
+        stored = None  # `saved` is emptied once it is loaded, and then nothing is to hold the tensors
         return self._run(loop, job, run.parent, saved, in_new_trainer=False)
 
     def _describe_again(self, loop: Loop, job: Job) -> None:
@@ -257,12 +266,15 @@ class Fitter(Fits):
         loop.state.settings = job.settings = settings
 
     def _run(self, loop: Loop, job: Job, parent: Run | None, saved: SavedFit | None, in_new_trainer: bool) -> Run:
+        forget_latest()
         self.name(loop, _lost(loop.state) if in_new_trainer else ())
         state, (run, is_terminated) = loop.state, train(loop, self.setup, self.carryover, parent, saved, in_new_trainer)
         cause = state.error.__cause__ if isinstance(state.error, WorkerError) else state.error
         if saved or state.step > state.first_step or not isinstance(cause, ConfigError | CheckpointError):
             self.keep(run, job, loop)
-        elif self.store and not state.rank:  # a fit that could not start is no run, and must not block the next
+        elif (
+            self.store and self.store.is_open() and not state.rank
+        ):  # a fit that could not start is no run, and must not block the next
             self.store.clear(job.number)
         if isinstance(state.error, TrainingError):
             state.error.run = run

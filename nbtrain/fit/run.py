@@ -6,20 +6,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..base.errors import CheckpointError, counted, positive, require
+from ..base.errors import CheckpointError, counted, positive, require, warn
 from ..checkpoint.disk import DiskCheckpoints
-from ..checkpoint.files import Checkpoint, NotKept
-from ..checkpoint.record import read_facts, read_record
-from ..checkpoint.run_store import RunStore, has_record
+from ..checkpoint.files import Checkpoint, Missing, NotKept
+from ..checkpoint.run_store import RunStore, is_a_fit
 from ..checkpoint.saving import Store
+from ..checkpoint.stored import StoredFit
 from ..core.history import History, ranked
 from ..core.plan import Start
-from ..core.retention import Best
+from ..core.retention import Best, Entry
 from ..core.state import State
 from ..core.view import view_of_run
 from ..display import page
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from nbtrain.display.plots import Plot
 
 # %% auto #0
-__all__ = ['Run', 'run_of', 'basis_of', 'find_checkpoints', 'load_run']
+__all__ = ['Run', 'run_of', 'basis_of', 'find_checkpoints', 'load_run', 'read_run', 'load_fits']
 
 # %% ../../nbs/fit/run.ipynb #ddaada8e
 class _Text(str):
@@ -70,7 +71,7 @@ class Run:
 
     def summary(self) -> str:
         "Each value's minimum and maximum with their epochs, and why the run ended."
-        return _Text(summarise(view_of_run(self)))
+        return _Text(summarise(view_of_run(self, alone=True)))
 
     def to_pandas(self, per_step: bool = False) -> Any:
         "The history as a DataFrame, with a row for each validation, or with `per_step` for each step."
@@ -104,7 +105,7 @@ class Run:
             publish(self._bundle() | picture)
 
     def __repr__(self) -> str:
-        return f"<Run {ending(view_of_run(self))}>"
+        return f"<Run {ending(view_of_run(self, alone=True))}>"
 
 # %% ../../nbs/fit/run.ipynb #f421fada
 def run_of(state: State, parent: Run | None) -> Run:
@@ -119,19 +120,36 @@ def basis_of(run: Run) -> Basis:
     return Basis(run.settings, run._data or {})
 
 # %% ../../nbs/fit/run.ipynb #562c91a9
-def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool) -> None:
-    "Set `run.last` and `run.best` from `stores`. Of two checkpoints of one step, the later store's is the later."
+def _best_validation(run: Run, monitor: Best, until: float) -> tuple[int, float] | None:
+    "The step and the value of the history's best point, as far as step `until`."
+    points, series = set(run.history["step"].steps if "step" in run.history else ()), run.history.get(monitor.key)
+    values = dict(zip(series.steps, series)) if series else {}
+    pairs = [(step, value) for step, value in values.items() if step in points and step <= until]
+    return next((pairs[index] for index in ranked([value for _, value in pairs], monitor.mode or "min")), None)
+
+
+def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool, is_saved: bool = False) -> list[str]:
+    "Set `run.last` and `run.best` from `stores`, and say what is lost. One that `is_saved` was saved as it ended."
+    # Of two checkpoints of one step, the later store's is the later.
     held = sorted(((entry, store) for store in stores for entry in store.entries), key=lambda pair: pair[0].step or 0)
     run.last = held[-1][1].checkpoint(held[-1][0]) if held else None
-    if run.monitor is None:
-        return
-    if winners := run.monitor.wants([entry for entry, _ in held]):
-        run.best = next(store.checkpoint(entry) for entry, store in held if entry is winners[0])
-    series = run.history.get(run.monitor.key)
-    if series and not keeps_best and (order := ranked(series, run.monitor.mode or "min")):
-        step = series.steps[order[0]]
-        if run.best is None or run.best.step != step:
-            run.best = NotKept(None, step, None)
+    entries, faults, reached = [entry for entry, _ in held], [], (held[-1][0].step or 0) if held else -1
+    if is_saved and reached < (end := max((series.steps[-1] for series in run.history.values()), default=-1)):
+        faults.append(f"{run.dir} has lost its last checkpoint, of step {end}.")
+    if (monitor := run.monitor) is None:
+        return faults
+    winner = next(iter(monitor.wants(entries)), None)
+    run.best = next((store.checkpoint(entry) for entry, store in held if entry is winner), None)
+    best = _best_validation(run, monitor, reached if keeps_best and not is_saved else float("inf"))
+    if best is None or (keeps_best and best[0] in [entry.step for entry in entries]):
+        return faults
+    recorded = Entry("", best[0], scores={monitor.key: best[1]})
+    rivals = sorted([*filter(None, [winner]), recorded], key=lambda entry: entry.step or 0)
+    if monitor.wants(rivals)[0] is recorded:  # the record of a killed fit may be behind its checkpoints
+        run.best = (Missing if keeps_best else NotKept)(None, best[0], None)
+        if keeps_best and not (faults and best[0] == end):
+            faults.append(f"{run.dir} has lost its best checkpoint, of step {best[0]}.")
+    return faults
 
 # %% ../../nbs/fit/run.ipynb #c169598b
 def load_run(
@@ -141,18 +159,19 @@ def load_run(
     "Rebuild a `Run` from its folder."
     folder = Path(dir).expanduser().absolute()
     numbers = RunStore(folder).numbers()
-    if has_record(folder) and not numbers:
-        return _load_fit(folder)
+    if not numbers and is_a_fit(folder):
+        return load_fits([folder])[0]
     if not -len(numbers) <= fit < len(numbers):
         holds = f"holds {counted(len(numbers), 'fit')}, so there is no fit={fit}" if numbers else "holds no run"
         raise CheckpointError(f"{folder} {holds}.", folder)
-    return _load_fit(RunStore(folder).fit(numbers[fit]))
+    return load_fits([RunStore(folder).fit(numbers[fit])])[0]
 
 
-def _load_fit(folder: Path) -> Run:
-    is_running = RunStore(folder.parent).is_running(folder)
-    facts, (history, events) = read_facts(folder), read_record(folder)
-    run = Run(facts["name"], facts["status"], facts["reason"], history, facts["settings"], events)
+def read_run(folder: Path) -> tuple[Run, StoredFit]:
+    "The fit in `folder`, without its parent. The `StoredFit` has the faults."
+    is_running, stored = RunStore(folder.parent).is_running(folder), StoredFit(folder)
+    facts = stored.facts
+    run = Run(facts["name"], facts["status"], facts["reason"], stored.history, facts["settings"], stored.events)
     run.preflight = PreflightReport.from_dict(facts["preflight"]) if facts["preflight"] else None
     run.dir, run.id, run._data = folder, facts["id"], facts.get("data")
     if start := facts.get("start"):
@@ -160,7 +179,38 @@ def _load_fit(folder: Path) -> Run:
     run.monitor = facts["monitor"] and Best(facts["monitor"]["key"], mode=facts["monitor"]["mode"])
     if run.status == "running" and not is_running:
         run.status, run.reason = "interrupted", "its process ended without warning"
-    find_checkpoints(run, [DiskCheckpoints(folder)], facts["keeps_best"])
-    if facts["parent"] and has_record(folder.parent / facts["parent"]):
-        run.parent = _load_fit(folder.parent / facts["parent"])
-    return run
+    is_saved = facts["status"] in ("finished", "stopped")
+    lost = find_checkpoints(run, [DiskCheckpoints(folder, stored.entries)], facts["keeps_best"], is_saved)
+    stored.faults += [] if is_running else lost  # retention may have just taken a file
+    return run, stored
+
+
+def load_fits(folders: Iterable[Path]) -> list[Run]:
+    "The fits in `folders`, with their parents. Each is read once."
+    loaded: dict[Path, Run] = {}
+    runs = []
+    for folder in folders:
+        line: dict[Path, tuple[Run, Mapping[str, Any]]] = {}
+        place: Path | None = folder
+        while place is not None and place not in loaded and place not in line:
+            try:
+                run, stored = read_run(place)
+            except CheckpointError as error:
+                if place == folder:
+                    raise
+                warn(f"{error.message} The fit that continued from it is shown without it.")
+                break
+            for fault in stored.faults:
+                warn(fault)
+            line[place], parent = (run, stored.facts), _parent_folder(place, stored.facts)
+            place = parent if parent and is_a_fit(parent) else None
+        for place, (run, facts) in reversed(line.items()):  # oldest first, so that they form no circle
+            earlier = loaded.get(_parent_folder(place, facts) or place)
+            run.parent = earlier if earlier and facts.get("parent_id") in (None, earlier.id) else None
+            loaded[place] = run
+        runs.append(loaded[folder])
+    return runs
+
+
+def _parent_folder(folder: Path, facts: Mapping[str, Any]) -> Path | None:
+    return folder.parent / facts["parent"] if re.fullmatch(r"fit-\d+", facts["parent"] or "") else None

@@ -8,15 +8,18 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 from ..base import rng
 from ..base.copies import clone
-from ..base.errors import EventError, warn
-from ..checkpoint.disk import DiskCheckpoints
+from ..base.errors import CheckpointError, EventError, warn
+from ..checkpoint.disk import LEDGER, DiskCheckpoints, Ledger
 from ..checkpoint.format import SavedFit
 from ..checkpoint.record import Recorder
 from ..checkpoint.saving import Checkpoints
+from ..checkpoint.stored import StoredFit
 from ..core.callback import Dispatcher
+from ..core.state import State
 from ..engine.loop import Loop
 from ..engine.schedules import settings_of
 from ..engine.signals import deferred_signals
@@ -54,8 +57,9 @@ def _recorded(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None
     savers = [callback for callback in loop.hooks.callbacks.values() if isinstance(callback, Checkpoints)]
     for saver in savers:
         saver.source = loop
-    if plan.dir:
-        savers[0].store = DiskCheckpoints(plan.dir, state.rank, loop.learner.engine.channel)
+    if plan.dir and setup.store:
+        entries = Ledger(plan.dir / LEDGER).entries() if setup.store.is_open() else []
+        savers[0].store = DiskCheckpoints(plan.dir, entries, plan.id, state.rank, loop.learner.engine.channel)
     try:
         yield run
     finally:
@@ -64,7 +68,11 @@ def _recorded(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None
         _hand_on(loop, setup, carryover)
         run.status, run.reason, run.events = state.status, state.reason, state.events
         stores = [saver.store for saver in sorted(reversed(savers), key=lambda saver: saver.has_final)]
-        find_checkpoints(run, stores, keeps_best=not (plan.dir and savers[-1].policies))
+        faults = find_checkpoints(run, stores, keeps_best=not (plan.dir and savers[-1].policies))
+        if faults and state.error is None:  # or else the error has told of the save that failed
+            warn(" ".join(faults))
+        if setup.store and setup.store.is_stale:  # the folder is still the old run's
+            run.dir = None
 
 # %% ../../nbs/fit/running.ipynb #9171b8bc
 def train(
@@ -120,10 +128,21 @@ def take_on(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None, 
             return run
 
 # %% ../../nbs/fit/running.ipynb #b04be6a3
+def _is_up_to_date(folder: Path, state: State) -> bool:
+    "Whether the record is whole, has the status of the ended fit, and says as `state` does whether that is outdated."
+    stored = StoredFit(folder)
+    try:
+        said = ([event for event in events if event["kind"] == "outdated"] for events in (stored.events, state.events))
+        is_alike = stored.facts["status"] == state.status and next(said) == next(said)
+        return is_alike and stored.has_tables() and not stored.faults
+    except CheckpointError:
+        return False
+
+
 def show_stored(loop: Loop, setup: Setup) -> None:
     "Complete the record of a fit that was only taken on, and show it."
     for recorder in loop.hooks.callbacks.values():
-        if isinstance(recorder, Recorder) and not recorder.is_up_to_date(loop.state):
+        if isinstance(recorder, Recorder) and not _is_up_to_date(recorder.folder, loop.state):
             recorder.on_train_end(loop.state)
     display = Dispatcher([display_for(setup, loop.hooks.callbacks.values())])
     display.fire("on_train_begin", loop.state)

@@ -135,7 +135,7 @@ class Trainer:
         is_ours = phases is None and isinstance(optimizer, type | None)
         self._followed: set[torch.Tensor] | None = set(model.parameters()) if is_ours else None
         self._learner = Learner(model, updaters, extra_state or {})
-        self._fitter = Fitter(self._setup, self._learner, Gate(preflight), resume, overwrite)
+        self._fitter = Fitter(self._setup, self._learner, Gate(preflight), resume)
 
     @property
     def model(self) -> nn.Module:
@@ -193,6 +193,7 @@ class Trainer:
                 return run
             if start is not None:
                 self._restore(start, has_rate=lr is not None)
+                del start  # it may be three times as large as the model
             job.feed = fitter.carryover.feed_for(job.feed, fitter.world)
             return fitter.start(job)
 
