@@ -13,7 +13,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 # %% auto #0
-__all__ = ['ATOMS', 'map_tensors', 'Copier', 'clone']
+__all__ = ['ATOMS', 'Shared', 'map_tensors', 'Copier', 'clone']
 
 # %% ../../nbs/base/copies.ipynb #5c840f05
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
@@ -36,19 +36,24 @@ def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:
     return copy.deepcopy(node)
 
 # %% ../../nbs/base/copies.ipynb #037ab759
+Shared = Callable[[torch.Tensor], torch.Tensor | None]  # gives a copy that exists already, if there is one
+
+
 class Copier:
     "Copies nested state to the CPU, reusing the memory of its previous copy."
 
     def __init__(self) -> None:
         self._buffers: dict[Any, list[torch.Tensor]] = {}
 
-    def __call__(self, state: Any) -> Any:
+    def __call__(self, state: Any, shared: Shared | None = None) -> Any:
         spare, self._buffers = self._buffers, {}
         done: dict[Any, torch.Tensor] = {}
 
         def copied(tensor: torch.Tensor) -> torch.Tensor:
             if is_lazy(tensor):
                 return copy.deepcopy(tensor)
+            if shared and (twin := shared(tensor)) is not None:
+                return twin
             if tensor.layout != torch.strided or tensor.is_quantized or type(tensor.data) is not torch.Tensor:
                 return tensor.detach().to("cpu", copy=True)
             kind = (tensor.shape, tensor.dtype, tensor.stride())

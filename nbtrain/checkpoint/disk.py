@@ -6,21 +6,28 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from ..base.copies import Copier
+from ..base.copies import Copier, Shared
 from ..base.errors import CheckpointError, headline, warn
+from ..base.shards import is_sharded
+from ..base.tree import leaves
+from ..base.undo import is_dense
+from ..base.vault import reading_once
 from . import storage
-from .files import Checkpoint, seal_of, write
+from .files import Checkpoint, read, seal_of, write
 from .format import SHARDS
+from .pace import Pace
 from .record import require_own
 from .shapes import parsed
 from .sharded import save_shards, sweep_shards
-from ..core.retention import Entry, survivors
+from ..core.retention import Best, Entry, survivors
 from ..engine.overflow import check_learned
 
 # %% auto #0
@@ -82,14 +89,73 @@ class DiskCheckpoints:
         self.folder, self.ledger = folder, Ledger(folder / LEDGER)
         self._copier, self._writer = Copier(), ThreadPoolExecutor(1, "nbtrain-writer")
         self._writing: Future[list[Entry]] | None = None
+        self._copy: tuple[Entry, list[Any], dict[str, Any]] | None = None  # the latest, with its policies
+        self.is_holding = False  # whether that is yet to be written
+        self._pace, self._writes, self._size = Pace(0.01), 0, 0
 
-    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any], audit: Any = None) -> None:
+    def is_affordable(self) -> bool:
+        "Whether a write now would keep saving to a small share of the time."
+        if self._writes < Pace.FREE and self._size < 2**20:
+            return True
+        return self._pace.is_ready() and (self._writing is None or self._writing.done())
+
+    def spending(self) -> AbstractContextManager[None]:
+        "Count this block as a cost of saving."
+        return self._pace.spending()
+
+    def put(
+        self,
+        entry: Entry,
+        state: Mapping[str, Any],
+        policies: Iterable[Any],
+        audit: Any = None,
+        shared: Shared | None = None,
+    ) -> None:
         "Copy `state` now, and write it in the background."
+        self.hold(entry, state, policies, audit, shared)
+        self.release()
+
+    def hold(
+        self,
+        entry: Entry,
+        state: Mapping[str, Any],
+        policies: Iterable[Any],
+        audit: Any = None,
+        shared: Shared | None = None,
+    ) -> None:
+        "Copy `state` now, to be written on `release`. A copy that is held already is dropped if this one beats it."
+        policies = list(policies)
+        if self.is_holding:
+            held, rivals = self.entries[-1], [*self.entries, entry]
+            if any(held in policy.wants(rivals) for policy in policies if isinstance(policy, Best)):
+                self.release()
+            else:
+                self.entries, self.is_holding = self.entries[:-1], False
         self.wait()
-        if self.channel or not self.rank:
-            copies = copied(self._copier, {"state": state, "audit": audit})  # together, so that they share tensors
-            self._writing = self._writer.submit(self._write, entry, policies, **copies)
+        self._copy = None
+        # Together, so that they share tensors. Ranks that write nothing need no copy.
+        copies = copied(self._copier, {"state": state, "audit": audit}, shared) if self.channel or not self.rank else {}
         self.entries = [*(old for old in self.entries if old.name != entry.name), entry]
+        self._copy, self.is_holding = (entry, policies, copies), True
+
+    def release(self) -> None:
+        "Start to write the copy that is held, if there is one."
+        if self.is_holding and self._copy:
+            (entry, policies, copies), self.is_holding = self._copy, False
+            self._writes += 1
+            self._size = self._size or sum(
+                each.nbytes for _, each in leaves(copies) if is_dense(each) or is_sharded(each)
+            )
+            if copies:
+                self._writing = self._writer.submit(self._timed_write, entry, policies, copies)
+
+    def _timed_write(self, entry: Entry, policies: list[Any], copies: dict[str, Any]) -> list[Entry]:
+        began = time.thread_time()  # not the wait for the disk, which costs the training nothing
+        try:
+            with reading_once(copies):
+                return self._write(entry, policies, **copies)
+        finally:
+            self._pace.spend(time.thread_time() - began)
 
     def _write(self, entry: Entry, policies: Iterable[Any], state: dict[str, Any], audit: Any) -> list[Entry]:
         path = self.folder / entry.name
@@ -112,7 +178,7 @@ class DiskCheckpoints:
             self.wait()
 
     def wait(self) -> None:
-        "Return when all is on the disk."
+        "Return when all that was released is on the disk."
         if self._writing is not None:
             error, writing, self._writing = self._writing.exception(), self._writing, None
             self.entries = self.ledger.entries() if error else writing.result()
@@ -120,22 +186,30 @@ class DiskCheckpoints:
                 raise error
 
     def close(self, is_alone: bool = False) -> None:
-        "`wait`, and let go of the thread and the copy. A rank that `is_alone` cannot finish a write of shards."
-        self._writing = None if is_alone and self.channel else self._writing
+        "Write all, and let go of the thread and the copy. A rank that `is_alone` cannot finish a write of shards."
+        if is_alone and self.channel:
+            self._writing, self.is_holding, self.entries = None, False, self.ledger.entries()
         try:
+            self.release()
             self.wait()
         finally:
             self._writer.shutdown(wait=False)
-            self._copier = Copier()
+            self._copier, self._copy = Copier(), None
 
     def checkpoint(self, entry: Entry) -> Checkpoint:
         "The checkpoint that `entry` stands for."
         return Checkpoint(self.folder / Path(entry.name).name, entry.step, entry.epoch, entry.seal)
 
+    def contents(self, entry: Entry) -> Mapping[str, Any]:
+        "What is in that checkpoint, until the next is taken."
+        if self._copy and self._copy[0].name == entry.name and self._copy[2]:
+            return self._copy[2]["state"]
+        return read(self.folder / Path(entry.name).name)
 
-def copied(copier: Copier, state: Mapping[str, Any]) -> dict[str, Any]:
+
+def copied(copier: Copier, state: Mapping[str, Any], shared: Shared | None = None) -> dict[str, Any]:
     "`copier(state)`, failing as a save does."
     try:
-        return copier(dict(state))
+        return copier(dict(state), shared)
     except Exception as error:
         raise CheckpointError(f"The state of this fit could not be copied: {headline(error)}") from error

@@ -17,15 +17,15 @@ from typing import IO, Any
 
 import torch
 
-from ..base.errors import CheckpointError, causes, headline, is_out_of_memory, warn
+from ..base.errors import CheckpointError, causes, counted, headline, is_out_of_memory, warn
 from . import storage
-from .format import check_format, is_in_shards, versioned
+from .format import FROZEN, check_format, is_in_shards, is_lean, versioned
 from .plain import decode, encode
 from .sharded import load_shards, verify_shards
 
 # %% auto #0
-__all__ = ['write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'NotKept', 'Missing', 'forget_latest', 'natural_order',
-           'step_files', 'opened', 'newest_sound', 'load_checkpoint', 'export_safetensors']
+__all__ = ['save_into', 'write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'NotKept', 'Missing', 'forget_latest',
+           'natural_order', 'step_files', 'opened', 'newest_sound', 'load_checkpoint', 'export_safetensors']
 
 # %% ../../nbs/checkpoint/files.ipynb #6683b4ee
 _SEAL = re.compile(rb"\x16\x00nbtrain crc32 ([0-9a-f]{8})")  # the comment's length, then the comment
@@ -52,6 +52,13 @@ class _Summing:
         pass
 
 # %% ../../nbs/checkpoint/files.ipynb #2b12cb20
+def save_into(file: IO[bytes], plain: Any) -> int:
+    "`torch.save`, short of its last two bytes, from any thread. Gives the CRC-32 of what it wrote."
+    summing: Any = _Summing(file)
+    torch.save(plain, summing)
+    return summing.crc
+
+
 def write(path: Path, state: Mapping[str, Any]) -> None:
     "Commit `state` to `path`."
     try:
@@ -60,9 +67,7 @@ def write(path: Path, state: Mapping[str, Any]) -> None:
         error.path = path
         raise
     with storage.committing(path) as file:
-        summing: Any = _Summing(file)
-        torch.save(plain, summing)
-        file.write(b"\x16\x00nbtrain crc32 %08x" % summing.crc)
+        file.write(b"\x16\x00nbtrain crc32 %08x" % save_into(file, plain))
 
 
 def seal_of(path: Path) -> str | None:
@@ -255,7 +260,11 @@ def export_safetensors(
     "Write the model's weights and buffers as a safetensors file."
     from safetensors.torch import save
 
-    weights = (checkpoint if isinstance(checkpoint, Mapping) else load_checkpoint(checkpoint)).get("model")
+    state = checkpoint if isinstance(checkpoint, Mapping) else load_checkpoint(checkpoint)
+    weights = state.get("model")
+    if is_lean(state):
+        left = counted(len(state[FROZEN]), "frozen weight")
+        warn(f"This checkpoint leaves out {left}, so the file does too. Load it into the base model with strict=False.")
     others = [name for name, value in (weights or {}).items() if not isinstance(value, torch.Tensor)]
     if not weights or others:
         what = f"{others[0]} is not a tensor" if others else "this checkpoint has no model"

@@ -20,8 +20,8 @@ from ..base.world import World
 from ..data.identity import digest
 
 # %% auto #0
-__all__ = ['LAYOUT', 'FORMAT_VERSION', 'SHARDS', 'pack', 'unpack', 'versioned', 'is_of_a_fit', 'is_in_shards', 'NewerFormatError',
-           'check_format', 'of_all_ranks', 'SavedFit']
+__all__ = ['LAYOUT', 'FORMAT_VERSION', 'SHARDS', 'FROZEN', 'pack', 'unpack', 'versioned', 'is_lean', 'is_of_a_fit',
+           'is_in_shards', 'NewerFormatError', 'check_format', 'of_all_ranks', 'SavedFit']
 
 # %% ../../nbs/checkpoint/format.ipynb #bfff1820
 def _named(prefix: str, names: str) -> dict[str, str]:
@@ -70,12 +70,18 @@ def unpack(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 # %% ../../nbs/checkpoint/format.ipynb #1adeeb2d
-FORMAT_VERSION = 1
-SHARDS = "shards"
+FORMAT_VERSION = 2  # the newest that can be read
+SHARDS, FROZEN = "shards", "frozen"
 
 
 def versioned(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {**state, "format_version": FORMAT_VERSION}
+    "`state`, with the oldest version that can read it."
+    return {**state, "format_version": 2 if is_lean(state) else 1}
+
+
+def is_lean(checkpoint: Mapping[str, Any]) -> bool:
+    "Whether this is a fit's checkpoint that leaves out frozen weights."
+    return all(key in checkpoint for key in (FROZEN, "fit", "model", "optimizers"))
 
 
 def is_of_a_fit(checkpoint: Any) -> bool:

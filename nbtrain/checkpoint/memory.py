@@ -5,72 +5,88 @@
 # %% ../../nbs/checkpoint/memory.ipynb #94ef1161
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..base.copies import Copier, map_tensors
+from ..base.copies import Copier, Shared, map_tensors
 from ..base.errors import CheckpointError, warn
+from ..base.vault import origin_of
 from . import storage
 from .disk import copied
-from .files import Checkpoint
+from .files import Checkpoint, save_into
 from .format import versioned
 from ..core.retention import Entry, survivors
 
 # %% auto #0
-__all__ = ['LIMITS', 'Snapshot', 'MemoryCheckpoints']
+__all__ = ['LIMITS', 'Snapshot', 'make_room', 'MemoryCheckpoints']
 
 # %% ../../nbs/checkpoint/memory.ipynb #58e9553e
 class LIMITS:
     "Bytes for snapshots, in this process. Set them as you like."
 
     memory = 2**30
+    earlier = 2**25  # of that, for all but the newest
     disk = 16 * 2**30
 
 
 _snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()  # oldest first
 _numbers = count()
+_failures: list[str] = []
+_movers: list[threading.Thread] = []
 
 # %% ../../nbs/checkpoint/memory.ipynb #0e6e0f88
 class Snapshot(Checkpoint):
     "A checkpoint in memory, or spilled to a temporary file."
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], shared: Shared | None = None) -> None:
         super().__init__(None, state["step"], state["epoch"])
-        self._state = versioned(copied(Copier(), state))
+        _wait_for_room()
+        make_room(for_another=True)
+        _wait_for_room()
+        self._state = versioned(copied(Copier(), state, shared))
         self.size = sum(tensor.numel() * tensor.element_size() for tensor in self._tensors().values())
         self._file: storage.TemporaryFile | None = None
+        self._stays = False  # in memory, since it could not be spilled
         _snapshots[next(_numbers)] = self
-        _make_room()
+        make_room()
 
     def __reduce__(self) -> Any:  # its file, if it has one, ends with this process
+        _wait_for_room()
         return (Snapshot, (self.load(),)) if self._state or self._file else (_dropped, (self.step, self.epoch))
 
+    def load(self) -> dict[str, Any]:
+        _wait_for_room()
+        return super().load()
+
     def _tensors(self) -> dict[int, torch.Tensor]:
+        "Those that take memory."
         found: dict[int, torch.Tensor] = {}
-        map_tensors(lambda tensor: None if is_lazy(tensor) else found.setdefault(id(tensor), tensor), self._state)
+        map_tensors(lambda each: is_lazy(each) or origin_of(each) or found.setdefault(id(each), each), self._state)
         return found
 
     def _spill(self) -> None:
         # Only the tensors go to the file, so that reading it runs no pickled code, whatever else the state holds.
         tensors = self._tensors()
-        self._rest = map_tensors(lambda each: each if is_lazy(each) else torch.tensor(id(each)), self._state)
-        self._state = None
         try:
-            self._file = storage.TemporaryFile(partial(torch.save, tensors))
+            self._file = storage.TemporaryFile(partial(_write, tensors))
         except (OSError, RuntimeError) as error:
-            self._drop()
-            warn(f"The snapshot of step {self.step} fits neither in memory nor on disk: {error}")
+            self._stays = True
+            _failures.append(f"The snapshot of step {self.step} stays in memory, since the disk refused it: {error}")
+            return
+        self._rest = map_tensors(lambda each: torch.tensor(id(each)) if id(each) in tensors else each, self._state)
+        self._state = None
 
     def _drop(self) -> None:
         if self._file:
             self._file.remove()
-        self._file = self._rest = None
+        self._file = self._rest = self._state = None
 
     def _fetch(self) -> dict[str, Any]:
         if self._file is None or not storage.exists(self._file.path):
@@ -79,26 +95,54 @@ class Snapshot(Checkpoint):
                 "dir=, or raise nbtrain.checkpoint.LIMITS."
             )
         tensors = torch.load(self._file.path, weights_only=True)
-        return map_tensors(lambda key: key if is_lazy(key) else tensors[int(key)], self._rest)
+        return map_tensors(lambda key: key if is_lazy(key) or key.ndim else tensors[int(key)], self._rest)
 
 # %% ../../nbs/checkpoint/memory.ipynb #df6d832a
+def _write(tensors: dict[int, torch.Tensor], file: IO[bytes]) -> None:
+    save_into(file, tensors)
+    file.write(b"\0\0")
+
+
 def _dropped(step: int, epoch: int) -> Snapshot:
     snapshot = Snapshot({"step": step, "epoch": epoch})
     snapshot._state = None
     return snapshot
 
 
-def _make_room() -> None:
-    in_memory = on_disk = 0
+def _moves(for_another: bool) -> list[Callable[[], None]]:
+    moves: list[Callable[[], None]] = []
+    in_memory = earlier = on_disk = 0
     for age, snapshot in enumerate(reversed(list(_snapshots.values()))):
-        if snapshot._state is not None and in_memory + snapshot.size > LIMITS.memory:
-            snapshot._spill()
-        if snapshot._state is not None:
-            in_memory += snapshot.size
-        elif snapshot._file:
+        more = snapshot.size if age or for_another else 0
+        fits = in_memory + snapshot.size <= LIMITS.memory and earlier + more <= LIMITS.earlier
+        if snapshot._state is not None and (fits or snapshot._stays):
+            in_memory, earlier = in_memory + snapshot.size, earlier + more
+        elif snapshot._state is not None or snapshot._file:
             on_disk += snapshot.size
             if on_disk > LIMITS.disk and age >= 4:
-                snapshot._drop()
+                moves.append(snapshot._drop)
+            elif not snapshot._file:
+                moves.append(snapshot._spill)
+    return moves
+
+
+def _move(moves: list[Callable[[], None]]) -> None:
+    while moves:
+        moves.pop(0)()
+
+
+def make_room(for_another: bool = False) -> None:
+    "Start to bring the snapshots within the limits, as they are or `for_another`, unless that is under way."
+    if not any(thread.is_alive() for thread in _movers) and (moves := _moves(for_another)):
+        _movers[:] = [threading.Thread(target=_move, args=(moves,), name="nbtrain-spiller")]
+        _movers[0].start()
+
+
+def _wait_for_room() -> None:
+    for thread in _movers[:]:
+        thread.join()
+    while _failures:
+        warn(_failures.pop())
 
 # %% ../../nbs/checkpoint/memory.ipynb #4a1b1157
 class MemoryCheckpoints:
@@ -108,15 +152,28 @@ class MemoryCheckpoints:
         self.entries: list[Entry] = []
         self._snapshots: dict[str, Snapshot] = {}
 
-    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any], audit: Any = None) -> None:
+    def put(
+        self,
+        entry: Entry,
+        state: Mapping[str, Any],
+        policies: Iterable[Any],
+        audit: Any = None,
+        shared: Shared | None = None,
+    ) -> None:
         kept = survivors([*(old for old in self.entries if old.name != entry.name), entry], policies)
-        snapshots = {**self._snapshots, entry.name: Snapshot(state)}
-        self.entries, self._snapshots = kept, {each.name: snapshots[each.name] for each in kept}
+        staying = {each.name: self._snapshots[each.name] for each in kept[:-1]}
+        if any(each.size > LIMITS.earlier for each in self._snapshots.values()):  # the new one takes an old one's room
+            copied(Copier(), state, lambda tensor: tensor)  # whatever cannot be copied fails before that goes
+            self.entries, self._snapshots = kept[:-1], staying
+        self.entries, self._snapshots = kept, {**staying, entry.name: Snapshot(state, shared)}
 
     def checkpoint(self, entry: Entry) -> Checkpoint:
         return self._snapshots[entry.name]
 
+    def contents(self, entry: Entry) -> Mapping[str, Any]:
+        return self._snapshots[entry.name].load()
+
     def wait(self, is_alone: bool = False) -> None:
         "Nothing is ever pending."
 
-    poll = close = wait
+    poll = release = close = wait

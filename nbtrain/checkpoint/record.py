@@ -20,6 +20,7 @@ from typing import Any
 from ..base.errors import CheckpointError
 from . import storage
 from .format import check_format, versioned
+from .pace import Pace
 from .shapes import misfit, parsed
 from ..core.callback import EVERYTHING, Callback, Order
 from ..core.history import History, Series
@@ -62,11 +63,11 @@ class Recorder(Callback):
 
     def __init__(self, folder: Path, keeps_best: bool, is_open: Callable[[], bool] = lambda: True) -> None:
         self.folder, self.keeps_best, self.is_open = folder, keeps_best, is_open
-        self._is_described = False
+        self._is_described, self._counts = False, counts_of(History(), ())
         self._written: dict[str, int] | None = None  # values, by key
         self._columns: list[str] = []
         self._events = self._points = 0
-        self._due = 0.0
+        self._due, self._pace = 0.0, Pace(0.01)
 
     def describe(self, state: State) -> None:
         "Write `run.json`."
@@ -97,6 +98,9 @@ class Recorder(Callback):
         "Bring the tables and the events up to date."
         if not self.is_open():
             return
+        self._due = time.monotonic() + self.SECONDS
+        if self._counts == (counts := counts_of(state.history, state.events)) and self._written is not None:
+            return
         require_own(self.folder, state.plan.id)
         if not self._is_described and state.status == "running":
             self.describe(state)
@@ -111,10 +115,14 @@ class Recorder(Callback):
         points = [history.point(index) for index in range(self._points, len(history.get("step", ())))]
         columns = list(dict.fromkeys([*self._columns, "epoch", "step", *(key for row in points for key in row)]))
         is_wider = columns != self._columns
-        self._put("metrics.csv", _table(history.points() if is_wider else points, columns, is_wider), is_wider)
+        self._put(
+            "metrics.csv",
+            _table(history.points() if is_wider and self._points else points, columns, is_wider),
+            is_wider,
+        )
         self._written = {key: len(series) for key, series in history.items()}
         self._events, self._points, self._columns = len(state.events), self._points + len(points), columns
-        self._due = time.monotonic() + self.SECONDS
+        self._counts = counts
 
     def _put(self, name: str, contents: bytes, afresh: bool) -> None:
         if afresh:
@@ -135,10 +143,11 @@ class Recorder(Callback):
             self.flush(state)
 
     def on_valid_end(self, state: State) -> None:
-        self.flush(state)
+        if self._points < Pace.FREE or self._pace.is_ready():
+            with self._pace.spending():
+                self.flush(state)
 
-    def on_epoch_end(self, state: State) -> None:
-        self.flush(state)
+    on_epoch_end = on_valid_end
 
     def on_train_end(self, state: State) -> None:
         try:

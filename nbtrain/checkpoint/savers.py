@@ -23,7 +23,9 @@ from ..base.world import current
 from . import storage
 from .disk import Ledger
 from .files import natural_order, newest_sound, read, write
+from .lean import with_frozen
 from ..core.retention import Entry, Last
+from ..engine.frozen import Frozen
 from ..engine.learner import load_into, state_of
 
 # %% auto #0
@@ -122,7 +124,7 @@ class CheckpointLoader:
         return state.get(_WRAPPED, state)
 
 # %% ../../nbs/checkpoint/savers.ipynb #5ea6bea8
-def _part(state: dict[str, Any], key: str, path: Path | None) -> Any:
+def _part(state: Mapping[str, Any], key: str, path: Path | None) -> Any:
     if key not in state:
         raise CheckpointError(f"{path} has no {key!r}; it holds {', '.join(map(str, state))}.", path)
     return state[key]
@@ -135,7 +137,7 @@ class ModelCheckpointLoader(CheckpointLoader):
         self.model = model
 
     def _use(self, state: dict[str, Any], path: Path | None) -> Any:
-        load_model_state(self.model, _part(state, "model", path))
+        load_model_state(self.model, _part(with_frozen(state, Frozen(self.model, ())), "model", path))
         return super()._use(state, path)
 
 

@@ -5,18 +5,24 @@
 # %% ../../nbs/checkpoint/saving.ipynb #71340188
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..base.copies import Shared
 from ..base.errors import CheckpointError, ConfigError, NonFiniteError, is_poisoned
 from ..base.modules import model_state
 from ..base.shards import like, local, made_whole
+from ..base.vault import checksum, origin_of
 from .disk import DiskCheckpoints
 from .files import Checkpoint, opened
-from .format import of_all_ranks
+from .format import FROZEN, of_all_ranks
+from .lean import mention_frozen, without_frozen
+from .memory import make_room
 from .plain import encode
 from .run_store import RunStore
 from ..conditions import Condition, Every
@@ -25,6 +31,7 @@ from ..core.metric_state import metric_state
 from ..core.retention import Best, Entry, Last
 from ..core.state import State
 from ..core.tally import is_object
+from ..engine.frozen import checksums
 from ..engine.learner import Learner
 from ..engine.loop import Loop
 from ..engine.overflow import learned_by
@@ -38,9 +45,18 @@ class Store(Protocol):
 
     entries: list[Entry]
 
-    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any], audit: Any = None) -> None: ...
+    def put(
+        self,
+        entry: Entry,
+        state: Mapping[str, Any],
+        policies: Iterable[Any],
+        audit: Any = None,
+        shared: Shared | None = None,
+    ) -> None: ...
     def checkpoint(self, entry: Entry) -> Checkpoint: ...
+    def contents(self, entry: Entry) -> Mapping[str, Any]: ...
     def poll(self) -> None: ...
+    def release(self) -> None: ...
     def wait(self) -> None: ...
     def close(self, is_alone: bool = False) -> None: ...
 
@@ -60,35 +76,55 @@ def _is_among_best(entry: Entry, store: Store, policies: Iterable[Any]) -> bool:
     return any(each is entry for policy in policies if isinstance(policy, Best) for each in policy.wants(entries))
 
 # %% ../../nbs/checkpoint/saving.ipynb #17d7b3a5
-def _differs(checkpoint: Checkpoint, learner: Learner) -> bool:
+def _differs(store: Store, entry: Entry, learner: Learner) -> bool:
     weights, mesh = model_state(learner.model), learner.engine.mesh
     if learner.world.rank and mesh is None:
         return False  # rank 0 has the same weights
     try:
-        saved = (checkpoint if mesh is None or not checkpoint.path else opened(checkpoint.path, mesh))["model"]
+        path = store.checkpoint(entry).path
+        saved = store.contents(entry) if mesh is None or not path else opened(path, mesh)
     except CheckpointError:
         return True
     tensors = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor) and not is_lazy(value)}
-    pairs = ((local(value), local(like(value, saved[name]))) for name, value in tensors.items())
-    return not all(torch.equal(now.cpu().to_dense(), then.cpu().to_dense()) for now, then in pairs)
+    left_out = saved.get(FROZEN, {})
+    if checksums({name: tensors.pop(name) for name in left_out if name in tensors}) != left_out:
+        return True
+    return not all(name in saved["model"] and _is_same(now, saved["model"][name]) for name, now in tensors.items())
+
+
+def _is_same(now: torch.Tensor, then: torch.Tensor) -> bool:
+    if origin := origin_of(then):
+        return origin.checksum == checksum(now)
+    return torch.equal(local(now).cpu().to_dense(), local(like(now, then)).cpu().to_dense())
 
 # %% ../../nbs/checkpoint/saving.ipynb #d69d936b
 class _Saving(Callback):
     store: Store  # set by the trainer
     source: Loop  # likewise, while it runs
     policies: list[Any]
+    frozen = True  # whether the frozen weights are saved too
     has_final = False  # whether the state that the fit ended in is saved
     _last_ranked: Any = None  # the step and scores that were last considered
 
     def _save(self, state: State, entry: Entry, is_final: bool = False) -> None:
         learner, audit = self.source.learner, None
         is_in_background = isinstance(self.store, DiskCheckpoints) and not is_final and learner.engine.mesh is None
-        if is_in_background and learner.exempt is not None:  # the writer checks its copy, for a third less pause
-            audit = learned_by(learner.model, learner.optimizers), learner.exempt
+        if is_in_background and self.frozen and learner.exempt is not None:
+            audit = learned_by(learner.model, learner.optimizers), learner.exempt  # of its copy, for a third less pause
         else:
             learner.check()
         self._wait(state)
-        self.store.put(entry, {**self._contents(), "scores": entry.scores}, self.policies, audit)
+        contents, shared = self._to_copy(entry)
+        self.store.put(entry, contents, self.policies, audit, shared)
+
+    def _to_copy(self, entry: Entry) -> tuple[dict[str, Any], Shared]:
+        contents, frozen = {**self._contents(), "scores": entry.scores}, self.source.learner.frozen
+        if not self.frozen:
+            contents = without_frozen(contents, frozen)
+        elif isinstance(self.store, DiskCheckpoints) and not self.store.entries:
+            mention_frozen(contents, frozen)
+        is_copied = self.frozen and not (isinstance(self.store, DiskCheckpoints) and self.store.rank)
+        return contents, frozen.shared(live=is_copied)
 
     def _contents(self) -> dict[str, Any]:
         return of_all_ranks(self.source.state_dict(), self.source.learner.world, self.source.learner.engine.mesh)
@@ -98,12 +134,13 @@ class _Saving(Callback):
         self.store.entries = state.world.gather("the last save", self.store.entries)[0]
 
     def _save_final(self, state: State) -> None:
+        self.store.release()
         self._wait(state)
         last, learner = self.store.entries[-1] if self.store.entries else None, self.source.learner
         if last is None or last.step != state.step:
             is_ranked = self._last_ranked is not None and self._last_ranked[0] == state.step
             entry = _entry(state, {} if is_ranked or state.validates else _scores(state, self.policies))
-        elif last.scores and state.world.any("comparing the weights", _differs(self.store.checkpoint(last), learner)):
+        elif last.scores and state.world.any("comparing the weights", _differs(self.store, last, learner)):
             entry = _entry(state, {}, "-2")
         else:
             entry = Entry(last.name, state.step, state.epoch, last.scores)
@@ -136,31 +173,37 @@ class _Saving(Callback):
             self.store.close(state.world.is_broken)
 
 # %% ../../nbs/checkpoint/saving.ipynb #8105353b
+_LONG_EPOCH = 60.0  # seconds
+
+
 class Checkpoints(_Saving):
     "Saves the fit into the trainer's `dir`."
 
     leaves_alone, _logs_nothing = EVERYTHING, True
     order = Order.SAVING
-    _runs: RunStore | None = None  # set by the trainer
+    runs: RunStore | None = None  # set by the trainer
 
     def __init__(
         self,
-        when: Condition | None = None,  # by default, at each validation and every ten minutes
+        when: Condition | None = None,  # by default every ten minutes, and at each validation that is worth it
         keep: Sequence[Last | Best] | Last | Best | None = None,  # a file stays while any of these wants it
+        frozen: bool = True,  # False leaves out the weights that have never been trained
     ) -> None:
+        if not isinstance(frozen, bool):
+            raise ConfigError(f"frozen= is True or False, not {frozen!r}. To freeze layers, use the Freeze callback.")
         if when is not None and not isinstance(when, Condition):
             raise ConfigError(f"when= takes a condition, such as Every(steps=500), not {when!r}.")
         self.keep = keep if keep is None else list(keep) if isinstance(keep, Sequence) else [keep]
         if not all(hasattr(policy, "wants") for policy in self.keep or ()):
             raise ConfigError(f'keep= takes policies, such as [Last(2), Best("valid/loss")], not {keep!r}.')
         self.after_each_validation, self.when = when is None, Every(minutes=10) if when is None else when
-        self.policies = []
+        self.policies, self.frozen = [], frozen
 
     def prepare(self, monitor: Best | None, directions: Mapping[str, bool]) -> None:
         "Settle the policies for one fit."
         policies = [Last(2), *([monitor] if monitor else [])] if self.keep is None else self.keep
         self.policies = [each.directed(directions) if isinstance(each, Best) else each for each in policies]
-        self.has_final, self._last_ranked = False, None
+        self.has_final, self._last_ranked, self._validated = False, None, time.monotonic()
 
     def watches(self) -> Iterator[str]:
         yield from self.when.watches()
@@ -184,7 +227,7 @@ class Checkpoints(_Saving):
 
     def _is_open(self, state: State) -> bool:
         "Whether the folder is this fit's. A run that is to be overwritten goes once the fit has taken a step."
-        runs = self._runs
+        runs = self.runs
         if runs and runs.is_stale and state.step > state.first_step:
             state.world.first("clearing the folder", runs.overwrite)
             runs.is_stale = False
@@ -207,12 +250,40 @@ class Checkpoints(_Saving):
         ranked_now = (state.step, repr(entry.scores))
         is_new, self._last_ranked = ranked_now != self._last_ranked, ranked_now
         is_saved = not is_new and self.store.entries and self.store.entries[-1].step == state.step
-        is_due = not is_saved and (
-            is_asked or self.after_each_validation or _is_among_best(entry, self.store, self.policies)
+        action = (
+            ("release" if is_asked else "")
+            if is_saved
+            else "save"
+            if is_asked
+            else self._after_validation(entry, is_new)
         )
-        is_due, entry = state.world.gather("deciding to save", (is_due, entry))[0]
-        if is_due:
-            self._save(state, entry)
+        action, entry = state.world.gather("deciding to save", (action, entry))[0]
+        store = self.store
+        if action == "hold" and isinstance(store, DiskCheckpoints):
+            with store.spending():
+                self._wait(state)
+            self.source.learner.check()
+            contents, shared = self._to_copy(entry)
+            store.hold(entry, contents, self.policies, shared=shared)
+        elif action == "release":
+            store.release()
+        elif action:
+            with store.spending() if isinstance(store, DiskCheckpoints) else nullcontext():
+                self._save(state, entry)
+
+    def _after_validation(self, entry: Entry, is_new: bool) -> str:
+        "Whether to `save` this point, to `hold` it in memory, to `release` the one that is held, or none of those."
+        store, is_best = self.store, _is_among_best(entry, self.store, self.policies)
+        if not (self.after_each_validation and self.keep is None and isinstance(store, DiskCheckpoints)):
+            return "save" if self.after_each_validation or is_best else ""
+        if not is_new:
+            return ""
+        before, self._validated = self._validated, time.monotonic()
+        if self._validated - before >= _LONG_EPOCH:
+            return "save"
+        if not store.is_affordable():
+            return "hold" if is_best else ""
+        return "release" if store.is_holding and not is_best else "save"
 
     def state_dict(self) -> dict[str, Any]:
         return self.when.state_dict()
@@ -233,6 +304,16 @@ class Snapshots(Checkpoints):
         self.on_disk = on_disk
 
     on_batch_end = Callback.on_batch_end  # no work in the step
+
+    def on_train_begin(self, state: State) -> None:
+        make_room(for_another=True)
+        self.source.learner.frozen.keep(now=not self.on_disk or (self.on_disk.frozen and not state.rank))
+
+    def _consider(self, state: State, hook: str) -> None:
+        if self.policies:
+            super()._consider(state, hook)
+            if self.store.entries and self.store.entries[-1].step != state.step:  # so that is the best for a while
+                make_room(for_another=True)
 
     def _contents(self) -> dict[str, Any]:
         return super()._contents() if self.source.learner.engine.mesh is None else made_whole(super()._contents())

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..base import rng
-from ..base.copies import clone
+from ..base.copies import Copier, clone
 from ..base.errors import ConfigError, NonFiniteError, listed
 from ..base.modules import check_model_state, model_state
 from ..base.preserve import looking
@@ -22,6 +22,7 @@ from ..core.callback import Dispatcher
 from ..core.state import State
 from ..data.feed import Feed
 from .carried import Carried
+from .frozen import Frozen
 from .observing import Changes
 from .optimizers import check_optimizer_state, load_optimizer_state, optimizer_state
 from .overflow import check_learned, learned_by, nonfinite_counts
@@ -75,6 +76,7 @@ class Learner:
         for name, thing in self.extra_state.items():
             state_of(name, thing)
         self.changes, self.shapes = Changes(), Shapes(model)
+        self.frozen = Frozen(model, self.optimizers.values())
 
     def carried(
         self, hooks: Dispatcher, feed: Feed | None = None, data: Mapping[str, Any] | None = None, **more: Any
@@ -194,7 +196,7 @@ class LearnerServices:
             yield
 
     def snapshot(self) -> dict[str, Any]:
-        return clone(self._learner.weights())
+        return Copier()(self._learner.weights(), self._learner.frozen.shared())
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         self._learner.load_weights(snapshot)

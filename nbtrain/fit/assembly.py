@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..base.errors import ConfigError, warn
 from ..base.world import World
+from ..checkpoint.lean import KeepsBase
 from ..checkpoint.memory import MemoryCheckpoints
 from ..checkpoint.record import Recorder
 from ..checkpoint.run_store import RunStore
@@ -129,7 +130,7 @@ def _savers(setup: Setup, job: Job, theirs: Sequence[Any], plan: Plan) -> list[C
     disk = on_disk[0] if on_disk else Checkpoints() if setup.store else None
     if disk:
         disk.prepare(plan.monitor, plan.directions)
-        disk._runs = setup.store
+        disk.runs = setup.store
     is_covered = disk and any(isinstance(p, Best) and replace(p, n=1) == plan.monitor for p in disk.policies)
     memory = Snapshots(disk, [plan.monitor] if plan.monitor and not is_covered else [])
     memory.prepare(None, plan.directions)
@@ -159,14 +160,16 @@ def _watched(watcher: Any) -> list[str]:
     return list(watcher.watches()) if inspect.ismethod(getattr(watcher, "watches", None)) else []
 
 
-def _callbacks(setup: Setup, job: Job, plan: Plan, rank: int) -> list[Any]:
+def _callbacks(setup: Setup, job: Job, plan: Plan, learner: Learner) -> list[Any]:
     theirs = list(flatten([setup.callbacks, job.callbacks]))
     callbacks = [*theirs, *(savers := _savers(setup, job, theirs, plan))]
     keys = [key for watcher in (*callbacks, job.valid_every) for key in _watched(watcher)]
     loggers = [each for each in theirs if not getattr(each, "_logs_nothing", False)]
     check = KeyCheck(keys, [key for key in keys if any(key not in _watched(each) for each in loggers)])
     check.refuse_early(plan.validates, setup.metrics)
-    if rank:  # rank 0 may be the only one to log a key
+    if learner.frozen.left_out or not savers[0].frozen:
+        callbacks.append(KeepsBase(learner.frozen))
+    if learner.world.rank:  # rank 0 may be the only one to log a key
         return callbacks
     recorder = Recorder(plan.dir, not savers[-1].policies, setup.store.is_open) if plan.dir and setup.store else None
     journal = DisplayCallback(Journal()) if fit_logger.handlers else None
@@ -232,7 +235,7 @@ def _carried(setup: Setup, job: Job, learner: Learner, hooks: Dispatcher, schedu
 def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> Loop:
     "The loop for `job`. Its schedules have taken hold of the optimizers' rates."
     plan, feed = _plan(setup, job), job.feed
-    hooks = Dispatcher(_callbacks(setup, job, plan, learner.world.rank))
+    hooks = Dispatcher(_callbacks(setup, job, plan, learner))
     state = new_state(plan, learner, carryover)
     if is_new := job.first_step is None:
         feed.active = feed.active and not feed.done and feed.consumed > 0  # else the epoch was the last fit's affair

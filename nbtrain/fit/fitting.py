@@ -17,10 +17,12 @@ from ..base.errors import CheckpointError, ConfigError, TrainingError, WorkerErr
 from ..base.preserve import tentatively
 from ..checkpoint.files import forget_latest
 from ..checkpoint.format import SavedFit
+from ..checkpoint.lean import with_frozen
 from ..checkpoint.plain import encode
 from ..checkpoint.record import read_facts, require_own
 from ..checkpoint.run_store import newest_of, tidy
-from ..core.callback import Dispatcher
+from ..checkpoint.saving import Checkpoints
+from ..core.callback import Dispatcher, flatten
 from ..core.state import State
 from ..display.advice import RESUME
 from ..engine.learner import Learner
@@ -117,7 +119,13 @@ class Fits:
         return assemble(self.setup, self.learner, self.carryover, job)
 
     def unpacked(self, checkpoint: Mapping[str, Any]) -> SavedFit:
-        return SavedFit(checkpoint, self.world, self.learner.engine.mesh)
+        return SavedFit(with_frozen(checkpoint, self.learner.frozen), self.world, self.learner.engine.mesh)
+
+    def note_base(self, callbacks: Any = ()) -> None:
+        "Before anything is loaded or trained, since any later fit may ask for `frozen=False`."
+        if self.store:
+            savers = [each for each in flatten([self.setup.callbacks, callbacks]) if isinstance(each, Checkpoints)]
+            self.learner.frozen.note_base(even_sharded=any(not each.frozen for each in savers))
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
         "Be as at `checkpoint`, but with its fit over: the base rates are back."
@@ -155,6 +163,15 @@ def _stored_report(state: State) -> Any:
         if state.dir and (report := read_facts(state.dir)["preflight"]):
             return PreflightReport.from_dict(report)
     return None
+
+
+def _describe_again(loop: Loop, job: Job, config: Any) -> None:
+    "The paused cell has made its callbacks anew, and may have changed the configuration."
+    settings = {**job.settings, "callbacks": callback_settings(loop)}
+    if config is not None and (found := changes(settings["config"], describe_config(config), "config.")):
+        lines = "; ".join(f"{key} was {old!r}, is now {new!r}" for key, (old, new) in found.items())
+        raise ConfigError(f"The paused fit cannot go on: {lines}. Put these back, or use another dir=.")
+    loop.state.settings = job.settings = settings
 
 
 def _lost(state: State) -> tuple[int, ...]:
@@ -224,7 +241,7 @@ class Fitter(Fits):
             return False
         with tentatively(self.learner.optimizers.values()):
             loop = self.assemble(replace(job, number=last.number))
-            saved = self.unpacked(self.runs[-1].last)
+            saved = SavedFit(self.runs[-1].last, self.world, self.learner.engine.mesh)
             is_other = bool(changes(last.settings, loop.state.settings) or data_changes(loop, saved))
             is_other = is_other or bool(not self.world.rank and edits_since(loop, saved))
             return not self.world.any("comparing the last fit", is_other)
@@ -247,7 +264,7 @@ class Fitter(Fits):
             if again is not None and world.any("comparing the data", data_changes(loop, saved)):
                 return None
             if again is not None:
-                self._describe_again(loop, job)
+                _describe_again(loop, job, self.setup.config)
             self.learner.check_fits(saved.parts["learner"])
             self.state, loop.state.plan = loop.state, replace(loop.state.plan, preflight=run.preflight)
             if folder := run.dir:
@@ -255,15 +272,6 @@ class Fitter(Fits):
             undo.pop_all()
         stored = None  # `saved` is emptied once it is loaded, and then nothing is to hold the tensors
         return self._run(loop, job, run.parent, saved, in_new_trainer=False)
-
-    def _describe_again(self, loop: Loop, job: Job) -> None:
-        "The paused cell has made its callbacks anew, and may have changed the configuration."
-        settings = {**job.settings, "callbacks": callback_settings(loop)}
-        config = self.setup.config
-        if config is not None and (found := changes(settings["config"], describe_config(config), "config.")):
-            lines = "; ".join(f"{key} was {old!r}, is now {new!r}" for key, (old, new) in found.items())
-            raise ConfigError(f"The paused fit cannot go on: {lines}. Put these back, or use another dir=.")
-        loop.state.settings = job.settings = settings
 
     def _run(self, loop: Loop, job: Job, parent: Run | None, saved: SavedFit | None, in_new_trainer: bool) -> Run:
         forget_latest()

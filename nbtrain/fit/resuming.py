@@ -14,6 +14,7 @@ from typing import Any
 from ..base.errors import CheckpointError, ConfigError, listed, warn
 from ..base.reach import ARRAYS
 from ..checkpoint.format import SavedFit
+from ..checkpoint.lean import with_frozen
 from ..checkpoint.run_store import RunStore, newest_of, tidy
 from ..data.identity import differences
 from ..engine.loop import Loop
@@ -168,7 +169,7 @@ def meet(loop: Loop, store: RunStore, number: int) -> SavedFit | None:
         if is_last:
             return None
         raise CheckpointError(f"{fit} has no checkpoint, but later fits built on it. Use overwrite=True.", fit)
-    saved = SavedFit(checkpoint, world, mesh)
+    saved = SavedFit(with_frozen(checkpoint, loop.learner.frozen), world, mesh)
     if is_last and saved.step <= saved.first_step:
         return None
     has_grown = compare_fits(loop, saved, fit, is_last)

@@ -187,6 +187,7 @@ class Trainer:
         with fitter.exclusive():
             start = None if start is None else checkpoint_of(start)
             job = self._job(train, valid, budget, lr, schedule, valid_every, callbacks, name)
+            fitter.note_base(callbacks)
             job.start = start and f"step {start['step']} #{digest(start['model']):08x}"
             # With resume=True, running the cell of a paused fit again is what "Run All" would do with it.
             if fitter.resumes and fitter.is_paused() and (run := fitter.resume(job)):
@@ -236,6 +237,7 @@ class Trainer:
         self._fitter.require_idle()
         with self._fitter.in_use():
             self._follow_model()
+            self._fitter.note_base()
             self._restore(checkpoint_of(checkpoint))
 
     def _restore(self, checkpoint: Mapping[str, Any], has_rate: bool = False) -> None:

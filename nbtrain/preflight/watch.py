@@ -103,7 +103,7 @@ class Watcher(TorchFunctionMode):
         self.has_batch_statistics = False
         self.first_inputs: list[torch.Tensor] = []
         self._shape: Any = None  # of the latest layer's output
-        self._uniform: Any = self  # the latest uniform noise in the shape of an activation
+        self._uniform: Any = object()  # the latest uniform noise in the shape of an activation
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
