@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks import rivals
 from benchmarks.figures import Section, Spread, Target, interleaved, paired, table
+from benchmarks.hugging_face import hugging_face
 from benchmarks.setting import Setting
 from nbtrain import Checkpoints, Trainer
 
@@ -57,7 +57,7 @@ def ours(model: Any, train: Data, valid: Data, folder: Path, saves: bool = True,
 
 
 def theirs(model: Any, train: Data, valid: Data, folder: Path) -> None:
-    rivals.hugging_face(model, train, valid, EPOCHS, folder)
+    hugging_face(model, train, valid, EPOCHS, folder)
 
 
 LOOPS: dict[str, Callable[..., None]] = {

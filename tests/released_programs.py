@@ -132,3 +132,7 @@ if __name__ == "__main__":
         for pause in PAUSES:
             with suppress(KeyboardInterrupt):
                 outcome(program, root / str(pause), pause)
+    try:
+        Path(sys.argv[1], "lean.txt").write_text(repr(load_checkpoint(sys.argv[2])))
+    except CheckpointError as error:
+        Path(sys.argv[1], "lean.txt").write_text(error.message)

@@ -28,6 +28,7 @@ from nbtrain import (
     load_run,
 )
 from nbtrain.checkpoint import CheckpointLoader, CheckpointSaver, ModelCheckpointSaver, RollingSaver, export_safetensors
+from nbtrain.checkpoint.format import FORMAT_VERSION
 from nbtrain.testing import same_weights, toy_model
 
 
@@ -194,8 +195,8 @@ def test_a_damaged_newest_falls_back_and_none_sound_is_an_error(tmp_path, damage
 
 def test_a_newer_format_is_refused_and_not_passed_over(tmp_path):
     run = make_trainer(dir=tmp_path).fit(batches(), batches(seed=1), epochs=2)
-    torch.save({**torch.load(run.last.path), "format_version": 2}, run.last.path)
-    with pytest.raises(CheckpointError, match="version 2, newer"):
+    torch.save({**torch.load(run.last.path), "format_version": FORMAT_VERSION + 1}, run.last.path)
+    with pytest.raises(CheckpointError, match=f"version {FORMAT_VERSION + 1}, newer"):
         make_trainer(dir=tmp_path, resume=True).fit(batches(), batches(seed=1), epochs=2)
 
 

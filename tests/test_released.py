@@ -32,7 +32,7 @@ def written(request, tmp_path_factory):
     zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     script = shutil.copy(released_programs.__file__, folder)  # so that it imports the nbtrain beside it
     environment = {**os.environ, "OMP_NUM_THREADS": str(torch.get_num_threads())}
-    subprocess.run([sys.executable, script, folder], check=True, env=environment)
+    subprocess.run([sys.executable, script, folder, root / "tests/fixtures/format-2"], check=True, env=environment)
     return folder
 
 
@@ -50,3 +50,7 @@ def test_they_resume_to_the_same_bits_with_no_new_warning(written):
                 if "reads" not in old["environment"]:  # the first release did not record it
                     new["environment"].pop("reads", None)
             assert_same(found, expected, f"{name}, paused at {pause}")
+
+
+def test_a_checkpoint_without_its_frozen_weights_is_refused(written):
+    assert "newer than this nbtrain" in (written / "lean.txt").read_text()

@@ -11,7 +11,7 @@ import pytest
 import torch
 from crowd import net, rows, sgd_trainer, shards
 from forking import on_ranks
-from support import PauseAt, loader, make_trainer
+from support import PauseAt, batches, loader, make_trainer
 
 from nbtrain import Checkpoints, EarlyStopping, Last, accuracy, load_checkpoint, load_run, one_cycle
 from nbtrain.callbacks import EMA
@@ -79,12 +79,29 @@ def test_version_1_of_two_sharded_ranks_opens_and_resumes(tmp_path):
     assert resumed == pytest.approx(fresh, rel=1e-3)
 
 
+def lean_script(folder, pause=None):
+    model = toy_model()
+    model[3].p = 0
+    model[0].weight.data, model[0].bias.data = (torch.arange(64.0).view(16, 4) % 7 - 3) / 4, torch.zeros(16)
+    model[0].requires_grad_(False)
+    callbacks = [Checkpoints(frozen=False), EarlyStopping(patience=5, restore_best=True), PauseAt(pause)]
+    with suppress(KeyboardInterrupt):
+        return make_trainer(model, dir=folder, resume=True, callbacks=callbacks).fit(
+            batches(), batches(seed=1), epochs=2
+        )
+
+
+@pytest.mark.filterwarnings("ignore:This fit resumes")
+def test_version_2_opens_and_resumes(tmp_path):
+    stored = Path(shutil.copytree(FIXTURES / "format-2", tmp_path / "run"))
+    last = load_run(stored).last
+    assert (last["format_version"], last["step"], list(last["frozen"])) == (2, 7, ["0.weight", "0.bias"])
+    resumed, fresh = (lean_script(folder).history["step/loss"] for folder in (stored, tmp_path / "fresh"))
+    assert resumed == pytest.approx(fresh[:], rel=1e-2)
+
+
 if __name__ == "__main__":
-    plain, sharded = (FIXTURES / f"format-{FORMAT_VERSION}{kind}" for kind in ("", "-sharded"))
-    if not plain.exists():
-        with suppress(KeyboardInterrupt):
-            script(plain, PauseAt(12))
-    if not sharded.exists():
-        on_ranks(sharded_script, sharded, 7)
+    if not (folder := FIXTURES / f"format-{FORMAT_VERSION}").exists():
+        lean_script(folder, 7)
     for lock in FIXTURES.glob("*/.nbtrain.lock"):
         lock.unlink()

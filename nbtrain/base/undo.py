@@ -93,7 +93,10 @@ class Memo:
         self.copies: list[tuple[Any, Any]] = []
         self.watched: dict[int, list[torch.Tensor]] = {}
         self.states: list[tuple[Any, Any]] = []  # of random generators
-        self.budget = budget
+        self.budget, things = budget, list(things)
+        # Copies of some of a large model's weights would not spare it the watching.
+        weights = sum(each.nbytes for each in things if isinstance(each, nn.Parameter) and is_dense(each))
+        self._watches_weights = weights > budget
         for thing in things:
             if isinstance(thing, dict | list | set | deque):
                 if len(thing) <= _MAX_LENGTH:
@@ -113,7 +116,8 @@ class Memo:
             data = thing.data
             self.tensors.append((thing, data, thing.grad if thing.is_leaf else None, thing.requires_grad))
             if is_dense(data) and not (data.numel() > 1 and 0 in data.stride()) and not data.is_inference():
-                if self._affords(data.nbytes) or not CAN_DISPATCH:
+                is_watched = self._watches_weights and isinstance(thing, nn.Parameter) and data.nbytes > 2**16
+                if not CAN_DISPATCH or (not is_watched and self._affords(data.nbytes)):
                     self.copies.append((data, data.clone()))
                 else:
                     self.watched.setdefault(data.untyped_storage().data_ptr(), []).append(data)

@@ -36,7 +36,7 @@ def _chunks(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
 
 def _sums(chunk: torch.Tensor) -> torch.Tensor:
     if len(chunk) < _ROW:
-        return chunk
+        return chunk.clone()
     chunk, end = chunk.clone() if chunk.storage_offset() % 8 else chunk, len(chunk) - len(chunk) % _ROW
     table = chunk[:end].view(torch.int64).view(-1, _ROW // 8)
     return torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), chunk[end:]])
@@ -60,10 +60,11 @@ class Vault:
         weakref.finalize(self, self.file.close)
         self.checksums: dict[str, str] = {}
         self.places: dict[str, tuple[int, int, torch.dtype, torch.Size]] = {}
+        buffer = torch.frombuffer(mmap.mmap(-1, _CHUNK), dtype=torch.uint8)  # not from the heap, which would keep it
         for name, tensor in tensors.items():
             start, sums = self.file.seek(-self.file.tell() % 64, 1), []
             for chunk in _chunks(tensor):
-                sums.append(_sums(chunk := chunk.to("cpu", copy=True)))
+                sums.append(_sums(chunk := buffer[: len(chunk)].copy_(chunk)))
                 if self.file.write(chunk.numpy().data) != len(chunk):
                     raise OSError("the temporary folder is full")
             self.checksums[name] = _described(tensor, sums)

@@ -55,6 +55,7 @@ class Step:
         self.state, self.progress, self.tally = transaction.state, transaction.progress, transaction.tally
         self.updaters = list(transaction.learner.updaters.values())
         self.guard, self.learning = Guard(transaction, hooks, explain), Learning()
+        self.keeps_outputs = True  # through the backward pass, for a metric or a callback to read
 
     def take(self) -> None:
         "Take one step, unless the epoch turns out to have no batch left."
@@ -99,7 +100,10 @@ class Step:
         (loaded, self.state.samples), self.transaction.stage = batch, "The forward pass"
         is_edited = updater.forward.prepare(self.state, self.hooks, loaded)
         self.transaction.note(loaded, is_edited)
-        return updater.forward.run(self.state, self.hooks, None if is_edited else loaded)
+        result = updater.forward.run(self.state, self.hooks, None if is_edited else loaded)
+        if not self.keeps_outputs:  # a language model's logits may be larger than all its activations
+            result.outputs = self.state.outputs = None
+        return result
 
     def _backward(self, updater: Updater, result: Result, number: int, batches: int) -> None:
         "Adds the gradients, unless the batch weighs zero on all ranks or `on_backward_begin` refuses."

@@ -221,6 +221,10 @@ def _plan(setup: Setup, job: Job) -> Plan:
     )
 
 # %% ../../nbs/fit/assembly.ipynb #ece4d49b
+def _only_saves(callback: Any) -> bool:
+    return type(callback) is Checkpoints and isinstance(callback.when, Every)
+
+
 def _carried(setup: Setup, job: Job, learner: Learner, hooks: Dispatcher, schedules: Schedules) -> Carried:
     data = {"train": job.feed.data, "valid": job.valid and job.valid.data}
     schedulers: dict[str, Any] = {}
@@ -249,6 +253,7 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
     carried = _carried(setup, job, learner, hooks, schedules)
     state.services = LearnerServices(learner, hooks, feed.data, carried)
     step = Step(Transaction(state, learner, feed, tally, carried), hooks, schedules, Blame(state, learner, hooks))
+    step.keeps_outputs = bool(tally.metrics) or not all(map(_only_saves, flatten([setup.callbacks, job.callbacks])))
     when = job.valid_every if job.valid and job.valid_every is not None else Every(epochs=1)
     bookmark, explain = Bookmark(state, learner, feed), partial(explain_batch, state, learner)
     validation = Validation(job.valid, when, setup.metrics, tally, hooks, bookmark, explain, carried)

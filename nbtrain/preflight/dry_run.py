@@ -157,7 +157,7 @@ def metrics(data: Any, context: PreflightContext) -> CheckResult:
     tally, failure = Tally(probe.loop.validation.metrics, probe.model, probe.state.device), None
     with probe.sandbox(training=False):
         for number in range(min(sample.batches, 8)):
-            if (trial := probe.attempt(sample.part(number), backward=False)).error:
+            if (trial := probe.attempt(sample.part(number), backward=False, keeps_large=True)).error:
                 raise CannotApply("This cannot be judged until the step works in eval mode.")
             is_final = True
             try:

@@ -194,7 +194,7 @@ def _reacts(probe: Probe, pairing: _Pairing) -> tuple[int, torch.Tensor]:
     scores = []
     for each in (None, edit):
         with probe.sandbox(training=False), torch.enable_grad():  # so that the same calls are noted as in training
-            calls = probe.attempt(probe.part, backward=False, edit=each).watcher.calls
+            calls = probe.attempt(probe.part, backward=False, edit=each, keeps_large=True).watcher.calls
         if len(calls) != len(probe.trial.watcher.calls):
             raise CannotApply("The step does something else in eval mode.")
         call = calls[pairing.number]

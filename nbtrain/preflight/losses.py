@@ -61,7 +61,7 @@ def reach(call: LossCall, probe: Probe) -> tuple[float, float]:
     "The lowest and highest value that the input of `call` can ever have; infinite where no limit was found."
     calls = probe.trial.watcher.calls
     if probe not in _amplified:
-        again = probe.run(backward=False, amplify=True).watcher.calls
+        again = probe.run(backward=False, amplify=True, keeps_large=True).watcher.calls
         alike = takewhile(lambda pair: pair[0].input.shape == pair[1].input.shape, zip(calls, again))
         _amplified[probe] = [_limits(amplified, bool(usual.input.min() >= 0)) for usual, amplified in alike]
     return next((limits for each, limits in zip(calls, _amplified[probe]) if each is call), (-math.inf, math.inf))

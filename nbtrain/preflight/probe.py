@@ -8,10 +8,11 @@ from __future__ import annotations
 import copy
 import time
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -122,6 +123,7 @@ class Sandbox(ProbeData):
         self.updaters = [_twin(updater) for updater in loop.learner.updaters.values()]
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self.is_sharded = loop.learner.engine.mesh is not None
+        self._again: Trial | None = None  # the shared trial with its large tensors, until the model is next run
 
     @contextmanager
     def opened(self) -> Iterator[Self]:
@@ -194,6 +196,7 @@ class Sandbox(ProbeData):
 
     def attempt(self, part: SampledBatch, backward: bool = True, **options: Any) -> Trial:
         "One batch through every phase, with the `options` of `try_batch`. Call it in a `sandbox`."
+        self._again = None
         samples = list(part.rows) if part.has_indices else []
         held = {updater: self.held_by(updater) for updater in self.updaters}
         return try_batch(self.model, held, part.batch, samples, backward, **options)
@@ -219,14 +222,30 @@ class Probe(Sandbox):
             return self.attempt(part, **{"backward": training, **options})
 
     def __call__(self, batch: Any = None, training: bool = True) -> Trial:
-        return self.run(None if batch is None else SampledBatch(batch, ()), training)
+        return self.run(None if batch is None else SampledBatch(batch, ()), training, keeps_large=True)
 
     @cached_property
     def trial(self) -> Trial:
         "A training step on the first batch, which many checks share."
         if any(each.forward.loss is None and each.forward.step is None for each in self.updaters):
             self.run(backward=False)  # the forward studies the model's own loss once, and that is not to be watched
-        return self.run()
+        trial = self.run()
+        for number, call in enumerate(trial.watcher.calls):
+            if call.held is None:
+                call.held = partial(Probe._input_of, weakref.proxy(self), number)
+        return trial
+
+    def _input_of(self, number: int) -> torch.Tensor:
+        "Kept, a language model's logits would be on top of every later trial's peak. So they are computed again."
+        if self._again is None:
+            seconds, self.seconds = self.seconds, max(self.seconds, 0)  # this is of a trial that was within the time
+            try:
+                self._again = self.run(backward=False, keeps_large=True)
+            finally:
+                self.seconds = seconds
+        if len(self._again.watcher.calls) != len(self.trial.watcher.calls):
+            raise CannotApply("The step does something else each time.")
+        return self._again.watcher.calls[number].input
 
     @cached_property
     def quiet_trial(self) -> Trial:
@@ -242,7 +261,7 @@ class Probe(Sandbox):
 
     def output_for(self, entry: tuple[Any, Any]) -> torch.Tensor:
         "The model's main output for these arguments, with the same random draws each time. Call it in a `sandbox`."
-        args, kwargs = copied(entry)
+        (args, kwargs), self._again = copied(entry), None
         seed_quietly(0)
         try:
             with torch.no_grad():

@@ -15,14 +15,15 @@ import torch
 from torch import nn
 
 from ..base.errors import NonFiniteError, TrainingError, is_poisoned, release, step_error
-from ..base.tree import detached, to_cpu
+from ..base.tree import detached, leaves, to_cpu
+from ..base.undo import is_dense
 from ..checks import count_nonfinite
 from ..core.callback import Dispatcher
 from ..core.state import State
 from ..core.tally import Result
 from ..diagnosis.replay import copied
 from ..engine.update import Updater
-from .watch import Watcher, leaves_under
+from .watch import LARGE, Watcher, leaves_under
 
 # %% auto #0
 __all__ = ['Trial', 'all_finite', 'try_batch']
@@ -102,9 +103,10 @@ def try_batch(
     amplify: bool = False,  # see `Watcher`
     edit: Callable[[Any], Any] | None = None,  # changes the model's arguments
     update: Callable[[Updater], Any] | None = None,  # is called when a phase's gradients are there
+    keeps_large: bool = False,  # whether large outputs, and large inputs of losses, outlive the forward pass
 ) -> Trial:
     "One batch through every phase. It is for the caller to take back what that does to the model."
-    trial, scratch, hooks, stage = Trial(Watcher(amplify)), State(model), Dispatcher(), ""
+    trial, scratch, hooks, stage = Trial(Watcher(amplify, keeps_large)), State(model), Dispatcher(), ""
     try:
         with _listening(model, trial, edit):
             for updater, own in held.items():
@@ -112,6 +114,9 @@ def try_batch(
                 updater.forward.prepare(scratch, hooks, copied(batch))
                 with trial.watcher:
                     result = updater.forward.run(scratch, hooks)
+                scratch.drop_batch()
+                if not keeps_large and any(is_dense(x) and x.nbytes >= LARGE for _, x in leaves(result.outputs)):
+                    result.outputs = None
                 trial.results.append(replace(result, losses=detached(result.losses), outputs=detached(result.outputs)))
                 if result.weight and not math.isfinite(loss := float(trial.results[-1].losses["loss"])):
                     raise NonFiniteError(f"The loss was {loss}.", samples, "loss", to_cpu(batch))

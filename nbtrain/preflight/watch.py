@@ -5,7 +5,7 @@
 # %% ../../nbs/preflight/watch.ipynb #f95d5fe7
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from ..base.compat import base_of
 from ..base.undo import is_dense
 
 # %% auto #0
-__all__ = ['BY_CLASS', 'BINARY', 'DISTANCES', 'LossCall', 'OutOfRange', 'leaves_under', 'Watcher']
+__all__ = ['BY_CLASS', 'BINARY', 'DISTANCES', 'LARGE', 'LossCall', 'OutOfRange', 'leaves_under', 'Watcher']
 
 # %% ../../nbs/preflight/watch.ipynb #1d83f77e
 BY_CLASS = ("cross_entropy", "nll_loss", "multi_margin_loss")
@@ -30,6 +30,7 @@ _COMPARISONS = {form.format(name) for name in ("gt", "ge", "lt", "le") for form 
 _PRODUCTS = {"matmul", "__matmul__", "mm", "addmm"}
 _OTHER_LAYERS = {"embedding", "embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"}
 _MOST_CALLS = 24
+LARGE = 2**18  # bytes
 
 # %% ../../nbs/preflight/watch.ipynb #c1605328
 @dataclass
@@ -37,10 +38,15 @@ class LossCall:
     "One call of a loss function."
 
     kind: str  # the function's name; "difference" for a subtraction
-    input: torch.Tensor
+    held: torch.Tensor | Callable[[], torch.Tensor] | None  # the input, or a way to compute it again
     target: torch.Tensor | None
     options: Mapping[str, Any]
     learns: bool  # whether `input` has a gradient; when amplified, whether a parameter still affects it
+
+    @property
+    def input(self) -> torch.Tensor:
+        assert self.held is not None
+        return self.held if isinstance(self.held, torch.Tensor) else self.held()
 
     @property
     def class_dim(self) -> int:
@@ -79,6 +85,13 @@ def _is_weight(thing: Any) -> bool:
     return isinstance(thing, torch.Tensor) and isinstance(base_of(thing), nn.Parameter)
 
 # %% ../../nbs/preflight/watch.ipynb #046b6ada
+def _huge_like(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.nbytes >= LARGE:  # so many draws reach both ends
+        return torch.empty_like(tensor).uniform_(-200, 200)
+    huge = torch.linspace(-200, 200, tensor.numel(), device=tensor.device)
+    return huge[torch.randperm(len(huge), device=tensor.device)].view(tensor.shape).to(tensor.dtype)
+
+
 def _is_dropout(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
     if "dropout" in name:
         rate, is_on = (*args[1:3], None, None)[:2]
@@ -93,9 +106,9 @@ def _is_dropout(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
 class Watcher(TorchFunctionMode):
     "Notes the losses, the dropout and the first layer's input of whatever runs inside it."
 
-    def __init__(self, amplify: bool = False) -> None:
+    def __init__(self, amplify: bool = False, keeps_large: bool = True) -> None:
         super().__init__()
-        self.amplify = amplify
+        self.amplify, self.keeps_large = amplify, keeps_large
         self.depth = 0  # above zero while the model's own forward is running
         self.calls: list[LossCall] = []
         self.stray: OutOfRange | None = None
@@ -132,16 +145,15 @@ class Watcher(TorchFunctionMode):
         elif self.depth and (name == "rand_like" or (name == "rand" and result.shape == self._shape)):
             self._uniform = result
         if is_layer and self.amplify and result.is_floating_point():
-            huge = torch.linspace(-200, 200, result.numel(), device=result.device)
-            huge = huge[torch.randperm(len(huge), device=result.device)].view(result.shape).to(result.dtype)
-            return huge.requires_grad_(result.requires_grad).clone()
+            return _huge_like(result).requires_grad_(result.requires_grad).clone()
         return result
 
     def _note(self, kind: str, input: Any, target: Any, options: Mapping[str, Any]) -> None:
         if is_dense(input) and input.ndim and input.numel() and len(self.calls) < _MOST_CALLS:
             target = target.detach() if is_dense(target) else None
             learns = input.requires_grad and (not self.amplify or any(map(_is_weight, leaves_under(input))))
-            self.calls.append(LossCall(kind, input.detach(), target, options, learns))
+            held = input.detach() if self.keeps_large or input.nbytes < LARGE else None
+            self.calls.append(LossCall(kind, held, target, options, learns))
 
     def _loss(self, name: str, input: Any, target: Any, options: Mapping[str, Any]) -> None:
         if name == "log_softmax":
