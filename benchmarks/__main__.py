@@ -6,6 +6,7 @@ import time
 from dataclasses import astuple
 
 from benchmarks.figures import Section, table
+from benchmarks.footprint import footprint
 from benchmarks.freshness import freshness
 from benchmarks.importing import importing
 from benchmarks.live import live
@@ -13,15 +14,14 @@ from benchmarks.long_run import long_run
 from benchmarks.resuming import resuming
 from benchmarks.saving import saving
 from benchmarks.setting import Setting
+from benchmarks.short_epochs import short_epochs
 from benchmarks.steps import compiled, defaults, like
 from benchmarks.watching import watching
 from nbtrain.base.devices import pick_device
 from nbtrain.base.errors import ConfigError
 
-PARTS = {
-    part.__name__: part
-    for part in (defaults, like, compiled, live, freshness, saving, resuming, watching, importing, long_run)
-}
+SPEED = (defaults, like, compiled, live, freshness, saving, short_epochs, resuming, watching, importing, long_run)
+PARTS = {part.__name__: part for part in (*SPEED, footprint)}
 
 
 def count(text: str) -> int:
@@ -34,7 +34,7 @@ def parse() -> tuple[list[str], Setting]:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="parts:\n" + "\n".join(f"  {name:11}{part.__doc__}" for name, part in PARTS.items()),
+        epilog="parts:\n" + "\n".join(f"  {name:14}{part.__doc__}" for name, part in PARTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")

@@ -18,10 +18,11 @@ from fastcore.script import anno_parser
 
 import nbtrain.demo
 from .base.errors import CheckpointError, ConfigError, TrainingError, counted, inert, suggest
+from .checkpoint import storage
 from .checkpoint.disk import Ledger
-from .checkpoint.files import export_safetensors, load_checkpoint, natural_order, read, seal_of
+from .checkpoint.files import as_given, export_safetensors, load_checkpoint, natural_order, read, seal_of
+from .checkpoint.remote import StoreError, is_remote
 from .checkpoint.run_store import RunStore
-from .checkpoint.storage import is_live
 from .fit.comparison import Comparison
 from .fit.run import Run, load_fits, load_run, read_run
 from .script import one_line_errors
@@ -36,9 +37,9 @@ def demo() -> None:
 
 # %% ../nbs/cli.ipynb #63889521
 def _existing(given: str) -> Path:
-    path = Path(given).expanduser()
-    if not given or not path.exists():
-        raise ConfigError(f"There is no file or folder {given!r}.")
+    path = as_given(given)
+    if not given or not storage.exists(path):
+        raise ConfigError(f"There is no file or folder {str(path) if is_remote(path) else given!r}.")
     return path
 
 
@@ -92,15 +93,15 @@ def _verify_record(fit: Path) -> None:
 
 
 def _checks(path: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
-    if path.is_file():
+    if not storage.is_folder(path):
         yield path, partial(_verify_file, path)
         return
     for fit in _stored_fits(path) or [path]:
-        if (fit / "run.json").exists() or (fit / "checkpoints.json").exists():
+        if storage.exists(fit / "run.json") or storage.exists(fit / "checkpoints.json"):
             yield fit / "run.json", partial(_verify_record, fit)
         with warnings.catch_warnings(action="ignore"):  # an unreadable ledger is a finding of the record's
             seals = {entry.name: entry.seal for entry in Ledger(fit / "checkpoints.json").entries()}
-        for file in natural_order(fit.glob("*.ckpt")):
+        for file in natural_order(storage.find(fit, "*.ckpt")):
             yield file, partial(_verify_file, file, seals.get(file.name))
 
 
@@ -112,8 +113,11 @@ def verify(
     for path, check in _checks(folder):
         try:
             check()
+        except StoreError:
+            raise
         except CheckpointError as error:
-            if path.exists() or not (is_live(folder) or is_live(folder.parent)):  # or else retention just took it
+            is_live = any(RunStore(each).is_live() for each in (folder, folder.parent))
+            if storage.exists(path) or not is_live:  # or else retention just took it
                 faults += 1
                 print(f"FAILED  {error}")
         else:
@@ -133,17 +137,17 @@ def export(
 ) -> None:
     "Write a checkpoint's weights as a safetensors file."
     path = _existing(checkpoint)
-    if best and path.is_file():
+    if best and not storage.is_folder(path):
         raise ConfigError("--best chooses among a run's checkpoints: give the run's folder, not one file.")
     chosen = load_run(path).best if best else load_checkpoint(path)
     if chosen is None:
         raise ConfigError(f"The last fit in {path} has no best checkpoint: it was never validated.")
     chosen.load()
     assert chosen.path is not None
-    target = Path(out).expanduser() if out else chosen.path.with_suffix(".safetensors")
-    if target.is_dir() or target.suffix == ".ckpt":
+    target = as_given(out) if out else chosen.path.with_suffix(".safetensors")
+    if storage.is_folder(target) or target.suffix == ".ckpt":
         raise ConfigError(f"{target} names a folder or a checkpoint. Name a file such as model.safetensors.")
-    if target.exists() and not force:
+    if storage.exists(target) and not force:
         raise ConfigError(f"{target} exists. Add --force to replace it.")
     export_safetensors(chosen, target)
     _say(f"Wrote {target}: {counted(len(chosen['model']), 'tensor')} from {chosen.path.name}")

@@ -24,6 +24,7 @@ from fastcore.basics import str2bool
 from .base import rng
 from .base.devices import pick_device
 from .base.errors import ConfigError, listed
+from .checkpoint.remote import locate
 from .display.text import printable
 from .logs import LEVELS, MODES, setup_logging
 
@@ -103,6 +104,10 @@ def _each(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 # %% ../nbs/script.ipynb #e8bfd62d
+def _folder(text: str) -> Path:
+    return locate(text) if "://" in text else _READERS[Path](text)
+
+
 _BUDGETS = ("epochs", "steps", "minutes")
 STANDARD = {
     "seed": Option(None, "seeds Python, NumPy and torch, and the trainer", type=int, min=0, max=2**64 - 1),
@@ -112,7 +117,7 @@ STANDARD = {
     "minutes": Option(None, "the budget, in minutes", type=float, above=0),
     "lr": Option(None, "the learning rate", type=float, above=0),
     "batch_size": Option(32, "samples in a batch", type=int, min=1),
-    "dir": Option(None, "the folder for checkpoints and records", type=Path),
+    "dir": Option(None, "the folder or URL for checkpoints and records", type=_folder),
     "resume": Option(False, "go on with the run in --dir"),
     "overwrite": Option(False, "replace the run in --dir"),
     "log_level": Option("info", "the least that is logged", type=str.lower, choices=LEVELS),
@@ -161,7 +166,7 @@ def _add(parser: argparse.ArgumentParser, name: str, option: Option) -> None:
 
     shown = " ".join(map(str, _each(option.default)))
     help = f"{option.help} (default: {shown})".strip() if shown else option.help
-    metavar = {int: "N", float: "X", bool: "yes|no", Path: "PATH"}.get(option.kind, "TEXT")
+    metavar = {int: "N", float: "X", bool: "yes|no", Path: "PATH", _folder: "PATH"}.get(option.kind, "TEXT")
     metavar = "|".join(map(str, option.choices or ())) or metavar
     count: dict[str, Any] = {"nargs": "+"} if option.takes_several else {}
     if option.kind is bool and not count:

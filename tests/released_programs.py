@@ -17,6 +17,7 @@ from nbtrain import (
     Batches,
     Best,
     Callback,
+    CheckpointError,
     Checkpoints,
     EarlyStopping,
     Every,
@@ -27,6 +28,7 @@ from nbtrain import (
     Trainer,
     accuracy,
     cosine,
+    load_checkpoint,
     one_cycle,
 )
 from nbtrain import callbacks as library

@@ -25,10 +25,10 @@ from .tracebacks import rendered, users_lines
 from .world import current
 
 # %% auto #0
-__all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'inert', 'counted', 'ConfigError', 'PreflightError',
-           'DatasetError', 'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure', 'EventError',
-           'CheckpointError', 'RankFailure', 'WorkerError', 'listed', 'is_out_of_memory', 'step_error', 'warn',
-           'suggest', 'choose', 'positive', 'require', 'release']
+__all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'inert', 'without_password', 'counted', 'ConfigError',
+           'PreflightError', 'DatasetError', 'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure',
+           'EventError', 'CheckpointError', 'RankFailure', 'WorkerError', 'listed', 'is_out_of_memory', 'step_error',
+           'warn', 'suggest', 'choose', 'positive', 'require', 'release']
 
 # %% ../../nbs/base/errors.ipynb #3a7b93ab
 _STICKY_FAULTS = (
@@ -70,7 +70,7 @@ class TrainingError(Exception):
     "Base of nbtrain's errors. The original exception, if there was one, is its `__cause__`."
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(message)
+        super().__init__(message := without_password(message))
         self.message = message
         self.summary = message.partition("\n")[0]  # what happened, without the details and the advice
         self.epoch: int | None = None
@@ -135,6 +135,11 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 def inert(text: str, keep: str = "") -> str:
     "`text` with escapes for the codes that a terminal would obey, except those to `keep`."
     return _CONTROLS.sub(lambda code: code[0] if code[0] in keep else ascii(code[0])[1:-1], text)
+
+
+def without_password(text: str) -> str:
+    "`text`, with no password in any URL."
+    return re.sub(r"(?<=://)[^\s/:@]*:[^\s@]*(?<!/)@", "***@", text) if "://" in text else text
 
 
 def counted(number: int, noun: str) -> str:
@@ -208,7 +213,7 @@ class CheckpointError(TrainingError):
 
     def __init__(self, message: str = "", path: str | Path | None = None) -> None:
         super().__init__(message)
-        self.path = None if path is None else Path(path)
+        self.path = Path(path) if isinstance(path, str) else path
 
 # %% ../../nbs/base/errors.ipynb #4a9fe8fb
 @dataclass

@@ -27,6 +27,7 @@ from .pace import Pace
 from .record import require_own
 from .shapes import parsed
 from .sharded import save_shards, sweep_shards
+from .storage import BadFileError
 from ..core.retention import Best, Entry, survivors
 from ..engine.overflow import check_learned
 
@@ -51,14 +52,14 @@ class Ledger:
         except (FileNotFoundError, NotADirectoryError):
             return []
         except (OSError, ValueError) as error:
-            raise CheckpointError(f"{self.path} is unreadable: {error}.", self.path) from error
+            raise BadFileError(f"{self.path} is unreadable: {error}.", self.path) from error
         return [Entry(**{each.name: row[each.name] for each in fields(Entry)}) for row in rows]
 
     def entries(self) -> list[Entry]:
         "Those that still exist."
         try:
             return [entry for entry in self.listed() if storage.exists(self.folder / Path(entry.name).name)]
-        except CheckpointError as error:
+        except BadFileError as error:
             warn(f"{error.message} The files in it are left alone.")
             return []
 
@@ -87,6 +88,7 @@ class DiskCheckpoints:
     ) -> None:
         self.entries, self.owner, self.rank, self.channel = list(entries), owner, rank, channel
         self.folder, self.ledger = folder, Ledger(folder / LEDGER)
+        self.home: Path | None = None  # if `folder` is only a local copy
         self._copier, self._writer = Copier(), ThreadPoolExecutor(1, "nbtrain-writer")
         self._writing: Future[list[Entry]] | None = None
         self._copy: tuple[Entry, list[Any], dict[str, Any]] | None = None  # the latest, with its policies
@@ -198,7 +200,9 @@ class DiskCheckpoints:
 
     def checkpoint(self, entry: Entry) -> Checkpoint:
         "The checkpoint that `entry` stands for."
-        return Checkpoint(self.folder / Path(entry.name).name, entry.step, entry.epoch, entry.seal)
+        checkpoint = Checkpoint(self.folder / Path(entry.name).name, entry.step, entry.epoch, entry.seal)
+        checkpoint._later = self.home and self.home / Path(entry.name).name
+        return checkpoint
 
     def contents(self, entry: Entry) -> Mapping[str, Any]:
         "What is in that checkpoint, until the next is taken."

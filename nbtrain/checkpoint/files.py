@@ -11,7 +11,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,13 +19,15 @@ import torch
 
 from ..base.errors import CheckpointError, causes, counted, headline, is_out_of_memory, warn
 from . import storage
-from .format import FROZEN, check_format, is_in_shards, is_lean, versioned
+from .format import FROZEN, SHARDS, check_format, is_in_shards, is_lean, versioned
 from .plain import decode, encode
+from .remote import StoreError, is_remote, locate
 from .sharded import load_shards, verify_shards
+from .storage import BadFileError
 
 # %% auto #0
 __all__ = ['save_into', 'write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'NotKept', 'Missing', 'forget_latest',
-           'natural_order', 'step_files', 'opened', 'newest_sound', 'load_checkpoint', 'export_safetensors']
+           'natural_order', 'step_files', 'opened', 'newest_sound', 'as_given', 'load_checkpoint', 'export_safetensors']
 
 # %% ../../nbs/checkpoint/files.ipynb #6683b4ee
 _SEAL = re.compile(rb"\x16\x00nbtrain crc32 ([0-9a-f]{8})")  # the comment's length, then the comment
@@ -72,9 +74,8 @@ def write(path: Path, state: Mapping[str, Any]) -> None:
 
 def seal_of(path: Path) -> str | None:
     "The checksum that the file at `path` claims, which also tells it from another of the same name."
-    with suppress(OSError), storage.reading(path) as file:
-        file.seek(-_SEAL_SIZE, os.SEEK_END)
-        if found := _SEAL.fullmatch(file.read()):
+    with suppress(OSError):
+        if found := _SEAL.fullmatch(storage.part_of(path, -_SEAL_SIZE)):
             return found[1].decode()
     return None
 
@@ -90,7 +91,7 @@ def _verify(path: Path) -> None:
         raise ValueError("its checksum does not match")
 
 
-class DamagedError(CheckpointError):
+class DamagedError(BadFileError):
     "The file is not whole, so an earlier one may stand in for it."
 
 
@@ -99,12 +100,14 @@ def _blaming(path: Path, fault: Callable[[Exception], CheckpointError]) -> Itera
     "An error in this block is the file's `fault`, unless it is the machine's."
     try:
         yield
+    except StoreError:
+        raise
     except Exception as error:
         if any(map(is_out_of_memory, causes(error))):
             message = f"There is not enough memory to read {path}. Free some, and try again."
             raise CheckpointError(message, path) from error
         if isinstance(error, OSError):
-            raise CheckpointError(f"Could not read {path}: {headline(error)}", path) from error
+            raise BadFileError(f"Could not read {path}: {headline(error)}", path) from error
         raise fault(error) from error
 
 
@@ -114,18 +117,21 @@ def _verifying(path: Path) -> AbstractContextManager[None]:
 # %% ../../nbs/checkpoint/files.ipynb #a6a0615a
 def read(path: Path, mesh: Any = None, shards: bool = True) -> dict[str, Any]:
     "The verified contents of `path`, on the CPU. Given a `mesh`, any `shards` are read as shards."
-    with _verifying(path):
-        _verify(path)
-    refusal = f"{path} holds more than plain data, or is not a checkpoint. nbtrain never runs pickled code."
-    with _blaming(path, lambda _: CheckpointError(refusal, path)), storage.reading(path) as file:
-        state = torch.load(file, map_location="cpu", weights_only=True)
-    check_format(state, path)
-    if not (shards and is_in_shards(state)):
+    with ExitStack() as stack:
         with _verifying(path):
-            return decode(state)
-    with _verifying(path):
-        verify_shards(path, state)
-        return load_shards(path, decode(state), mesh if mesh is not None and mesh.ndim == 1 else None)
+            _verify(local := stack.enter_context(storage.at_hand(path)))
+        refusal = f"{path} holds more than plain data, or is not a checkpoint. nbtrain never runs pickled code."
+        with _blaming(path, lambda _: BadFileError(refusal, path)), storage.reading(local) as file:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        check_format(state, path)
+        with _verifying(path):
+            if not (shards and is_in_shards(state)):
+                return decode(state)
+            folder = Path(state[SHARDS]["folder"]).name
+            for name in storage.files_under(path.parent / folder) if is_remote(path) else ():
+                storage.fetch(path.parent / folder / name, local.parent / folder / name)
+            verify_shards(local, state)
+            return load_shards(local, decode(state), mesh if mesh is not None and mesh.ndim == 1 else None)
 
 # %% ../../nbs/checkpoint/files.ipynb #4d3a45fe
 class Checkpoint(Mapping[str, Any]):
@@ -134,9 +140,12 @@ class Checkpoint(Mapping[str, Any]):
     def __init__(self, path: Path | None, step: int | None, epoch: int | None, seal: str | None = None) -> None:
         self.path, self.step, self.epoch, self._seal = path, step, epoch, seal
         self._state: dict[str, Any] | None = None
+        self._later: Path | None = None  # where the file will be, once it has been uploaded
 
     def _fetch(self) -> dict[str, Any]:
         assert self.path is not None
+        if self._later and not storage.exists(self.path):
+            self.path = self._later
         if not storage.exists(self.path) or seal_of(self.path) not in (self._seal, None):
             raise CheckpointError(f"{self.path} was deleted or replaced since this run kept it.", self.path)
         return read(self.path)
@@ -242,11 +251,17 @@ def newest_sound(paths: list[Path], folder: Path, mesh: Any = None) -> Checkpoin
     raise CheckpointError(f"There is no sound checkpoint in {folder}.{details}", folder)
 
 
+def as_given(path: Any) -> Path:
+    "`locate`, but a relative path stays so."
+    place = locate(path)
+    return place if is_remote(place) or "://" in str(path) else Path(path).expanduser()
+
+
 def load_checkpoint(
-    path: str | os.PathLike[str],  # a `.ckpt` file, a trainer's `dir`, or any folder of checkpoints
+    path: str | os.PathLike[str],  # a `.ckpt` file, a trainer's `dir`, or any folder of checkpoints; or a URL of one
 ) -> Checkpoint:
     "Verify and read a checkpoint; for a folder, the newest sound one."
-    path = Path(path).expanduser()
+    path = as_given(path)
     if storage.is_folder(path):
         steps = [file for folder in (path, *natural_order(storage.find(path, "fit-*"))) for file in step_files(folder)]
         return newest_sound(steps or sorted(natural_order(storage.find(path, "*.ckpt")), key=storage.modified_at), path)
@@ -268,8 +283,8 @@ def export_safetensors(
     others = [name for name, value in (weights or {}).items() if not isinstance(value, torch.Tensor)]
     if not weights or others:
         what = f"{others[0]} is not a tensor" if others else "this checkpoint has no model"
-        raise CheckpointError(f"safetensors holds a model's tensors, and {what}.", Path(path))
+        raise CheckpointError(f"safetensors holds a model's tensors, and {what}.", as_given(path))
     apart = {name: tensor.to_dense().clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()}
-    with storage.committing(Path(path)) as file:
+    with storage.committing(as_given(path)) as file:
         file.write(save(apart, {"format": "pt"}))
-    return Path(path)
+    return as_given(path)

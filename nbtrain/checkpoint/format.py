@@ -17,11 +17,12 @@ from ..base.copies import map_tensors
 from ..base.errors import CheckpointError
 from ..base.shards import cut, flags_of, is_sharded
 from ..base.world import World
+from .storage import BadFileError
 from ..data.identity import digest
 
 # %% auto #0
 __all__ = ['LAYOUT', 'FORMAT_VERSION', 'SHARDS', 'FROZEN', 'pack', 'unpack', 'versioned', 'is_lean', 'is_of_a_fit',
-           'is_in_shards', 'NewerFormatError', 'check_format', 'of_all_ranks', 'SavedFit']
+           'is_in_shards', 'check_format', 'of_all_ranks', 'SavedFit']
 
 # %% ../../nbs/checkpoint/format.ipynb #bfff1820
 def _named(prefix: str, names: str) -> dict[str, str]:
@@ -92,18 +93,14 @@ def is_in_shards(checkpoint: Mapping[str, Any]) -> bool:
     return SHARDS in checkpoint and "was_sharded" in checkpoint
 
 
-class NewerFormatError(CheckpointError):
-    "A later nbtrain wrote the file, so nothing may stand in for it."
-
-
 def check_format(state: Any, path: Path) -> None:
     "Refuse what nbtrain did not write, or what a later nbtrain did."
     version = state.get("format_version") if isinstance(state, dict) else None
     if not isinstance(version, int):
-        raise CheckpointError(f"{path} was not written by nbtrain: it has no format_version.", path)
+        raise BadFileError(f"{path} was not written by nbtrain: it has no format_version.", path)
     if version > FORMAT_VERSION:
         message = f"{path} has format version {version}, newer than this nbtrain's {FORMAT_VERSION}. Upgrade nbtrain."
-        raise NewerFormatError(message, path)
+        raise CheckpointError(message, path)
 
 # %% ../../nbs/checkpoint/format.ipynb #d75e6580
 _BY_NAME = ("callbacks", "extra_state", "carried")

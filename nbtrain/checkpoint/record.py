@@ -22,6 +22,7 @@ from . import storage
 from .format import check_format, versioned
 from .pace import Pace
 from .shapes import misfit, parsed
+from .storage import BadFileError
 from ..core.callback import EVERYTHING, Callback, Order
 from ..core.history import History, Series
 from ..core.state import State
@@ -75,13 +76,13 @@ class Recorder(Callback):
             return
         plan = state.plan
         require_own(self.folder, plan.id)
-        parent = plan.parents[-1].dir if plan.parents else None
+        parent, root = plan.parents[-1].dir if plan.parents else None, (plan.dir or self.folder).parent
         start = plan.start
-        if start and start.file and Path(start.file).is_relative_to(self.folder.parent):  # the folder may be moved
+        if start and start.file and Path(start.file).is_relative_to(str(root)):  # the folder may be moved
             start = replace(start, file=None, seal=None)
         facts = {
             **{"name": plan.name, "status": state.status, "reason": state.reason, "id": plan.id},
-            "parent": parent.name if parent and parent.parent == self.folder.parent else None,
+            "parent": parent.name if parent and parent.parent == root else None,
             "monitor": plan.monitor and {"key": plan.monitor.key, "mode": plan.monitor.mode},
             "keeps_best": self.keeps_best,
             "settings": plan.settings,
@@ -136,6 +137,7 @@ class Recorder(Callback):
                 raise
 
     def on_train_begin(self, state: State) -> None:
+        storage.make_folder(self.folder)  # for other callbacks too
         self.describe(state)
 
     def on_batch_end(self, state: State) -> None:
@@ -187,12 +189,12 @@ def read_facts(folder: Path) -> dict[str, Any]:
     try:
         facts = parsed(storage.contents(path), dict)
     except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing.", path) from None
+        raise BadFileError(f"{path} is missing.", path) from None
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"Could not read {path}: {error}.", path) from error
+        raise BadFileError(f"Could not read {path}: {error}.", path) from error
     check_format(facts, path)
     if words := misfit(facts, _FACTS):
-        raise CheckpointError(f"{path} is damaged: {words}.", path)
+        raise BadFileError(f"{path} is damaged: {words}.", path)
     return facts
 
 
@@ -219,7 +221,7 @@ def _lines(path: Path, is_complete: bool) -> Iterator[str]:
     except FileNotFoundError:
         text = ""
     except OSError as error:
-        raise CheckpointError(f"Could not read {path}: {error}.", path) from error
+        raise BadFileError(f"Could not read {path}: {error}.", path) from error
     return (line for line in io.StringIO(text, newline="") if is_complete or line.endswith(("\r", "\n")))
 
 
@@ -237,7 +239,7 @@ def read_history(path: Path, is_complete: bool) -> History:
     except (ValueError, OverflowError, csv.Error) as error:
         line = top.line_num + (0 if rows is top else rows.line_num)
         advice = "Mend it, or delete it to have it rebuilt from a checkpoint."
-        raise CheckpointError(f"Line {line} of {path} is not step,key,value: {error}. {advice}", path) from error
+        raise BadFileError(f"Line {line} of {path} is not step,key,value: {error}. {advice}", path) from error
     return _with_whole_points(history)
 
 
@@ -257,4 +259,4 @@ def read_events(path: Path, is_complete: bool) -> list[dict[str, Any]]:
     try:
         return [parsed(line, _EVENT) for line in _lines(path, is_complete) if line.strip()]
     except ValueError as error:
-        raise CheckpointError(f"{path} is damaged: {error}.", path) from error
+        raise BadFileError(f"{path} is damaged: {error}.", path) from error

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,12 @@ from . import storage
 from .disk import LEDGER, Ledger
 from .files import Checkpoint, natural_order, newest_sound, seal_of, step_files
 from .format import is_of_a_fit, unpack
+from .lease import read_lease, seems_held
+from .mirror import Mirror, local_copy_of
 from .record import RECORD_FILES, stored_fact
+from .remote import is_remote
 from .sharded import sweep_shards
+from .storage import BadFileError
 from .stored import StoredFit
 from ..core.retention import Entry
 
@@ -27,7 +31,7 @@ __all__ = ['newest_of', 'tidy', 'is_a_fit', 'RunStore']
 
 # %% ../../nbs/checkpoint/run_store.ipynb #6e1b2584
 def _listed(fit: Path) -> list[Entry]:
-    with suppress(CheckpointError):
+    with suppress(BadFileError):
         return Ledger(fit / LEDGER).listed()
     return []
 
@@ -84,8 +88,8 @@ def tidy(fit: Path, checkpoint: Checkpoint) -> None:
 
 # %% ../../nbs/checkpoint/run_store.ipynb #8499eee1
 def _has_record(fit: Path) -> bool:
-    with suppress(OSError), storage.reading(fit / "history.csv") as file:
-        if file.read(16) == b"step,key,value\r\n" and storage.exists(fit / "events.jsonl"):
+    with suppress(OSError):
+        if storage.part_of(fit / "history.csv", 16) == b"step,key,value\r\n" and storage.exists(fit / "events.jsonl"):
             return True
     return stored_fact(fit, "id") is not None or bool(_listed(fit))
 
@@ -116,6 +120,15 @@ class RunStore:
 
     folder: Path
     is_stale: bool = False
+    _mirror: Mirror | None = field(default=None, init=False)  # rank 0's, while it holds a folder behind a URL
+
+    @property
+    def local(self) -> Path:
+        "Where a fit writes."
+        return local_copy_of(self.folder) if is_remote(self.folder) else self.folder
+
+    def mirror(self) -> Mirror | None:
+        return self._mirror
 
     def fit(self, number: int) -> Path:
         return self.folder / f"fit-{number:03}"
@@ -139,13 +152,38 @@ class RunStore:
         return self.last() > number
 
     def is_running(self, fit: Path) -> bool:
-        return storage.is_live(self.folder) and fit == self.fit(self.last())
+        return self.is_live() and fit == self.fit(self.last())
 
-    def claim(self, world: World, until: ExitStack) -> None:
-        "Hold the folder against other fits, `until` that closes."
-        world.first("claiming the folder", lambda: until.enter_context(storage.locked(self.folder)))
-        if world.rank and not storage.is_visible(self.folder):
-            raise ConfigError(f"This rank cannot see {self.folder}. All ranks must share it, as on a network disk.")
+    def is_live(self) -> bool:
+        return seems_held(read_lease(self.folder)) if is_remote(self.folder) else storage.is_live(self.folder)
+
+    def _hold(self, until: ExitStack) -> None:
+        until.enter_context(storage.locked(self.local, self.folder))
+        if is_remote(self.folder):
+            try:
+                self._mirror = Mirror(self.folder, self.local, self._remove_old)
+            except BaseException:
+                if not storage.find(self.local, "fit-*"):
+                    storage.remove_folder(self.local)
+                raise
+            until.callback(setattr, self, "_mirror", None)
+            until.callback(self._mirror.close)
+            self._mirror.recover()
+
+    def claim(self, world: World, until: ExitStack, all_write: bool) -> None:
+        "Hold the folder against other fits, `until` that closes. The ranks of a sharded model `all_write`."
+        world.first("claiming the folder", lambda: self._hold(until))
+        if world.rank and (all_write or not is_remote(self.folder)) and not storage.is_visible(self.local):
+            advice = " For the local copy of a URL, set XDG_CACHE_HOME." * is_remote(self.folder)
+            raise ConfigError(
+                f"This rank cannot see {self.local}. All ranks must share it, as on a network disk.{advice}"
+            )
+
+    def begin(self, number: int) -> None:
+        "The fit of this `number` is about to write."
+        if self._mirror and not self.is_stale:
+            self._mirror.outbox.pull(self.fit(number))
+            self._mirror.start()
 
     def clear(self, number: int) -> None:
         "Remove nbtrain's own files of a fit, and its folder if nothing else is in it."
@@ -164,6 +202,13 @@ class RunStore:
 
     def overwrite(self) -> None:
         "Remove the old run, and set aside whatever else is in the way of the new one."
+        if self._mirror:  # in the background, before the first upload
+            self._mirror.outbox.note(overwrites=True)
+            self._mirror.start()
+        else:
+            self._remove_old()
+
+    def _remove_old(self) -> None:
         for old in reversed(self._named()):
             self.clear(old)
             fit = self.fit(old)

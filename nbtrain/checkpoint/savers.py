@@ -22,8 +22,9 @@ from ..base.shards import flags_of, made_whole
 from ..base.world import current
 from . import storage
 from .disk import Ledger
-from .files import natural_order, newest_sound, read, write
+from .files import as_given, natural_order, newest_sound, read, write
 from .lean import with_frozen
+from .remote import locate
 from ..core.retention import Entry, Last
 from ..engine.frozen import Frozen
 from ..engine.learner import load_into, state_of
@@ -37,7 +38,7 @@ class CheckpointSaver:
     "Saves any state to `path`."
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = locate(path)
         if storage.is_folder(self.path):
             raise ConfigError(f"{path} is a folder. Name a file in it, such as {self.path / 'model.ckpt'}.")
 
@@ -91,7 +92,7 @@ class RollingSaver:
         "Call `saver.save` with these `arguments`, and drop the oldest file. The default `suffix` is the next number."
         states = int(isinstance(self.saver, CheckpointSaver))  # that one is given its state
         suffix = arguments[states] if arguments[states:] else suffix
-        path = Path(self.saver.save(*arguments[:states], suffix=self._next_number() if suffix is None else suffix))
+        path = as_given(self.saver.save(*arguments[:states], suffix=self._next_number() if suffix is None else suffix))
         if not current().rank:
             self.ledger.add(Entry(path.name), [self.policy])
         return path
@@ -112,11 +113,11 @@ class CheckpointLoader:
 
     def load(self, path: str | os.PathLike[str]) -> Any:
         "The state in the file at `path`."
-        return self._use(read(Path(path).expanduser()), Path(path))
+        return self._use(read(as_given(path)), as_given(path))
 
     def load_newest(self, pattern: str | os.PathLike[str]) -> Any:
         "`load` the newest sound match of `pattern`."
-        checkpoint = newest_sound(natural_order(storage.matches(pattern)), Path(pattern))
+        checkpoint = newest_sound(natural_order(storage.matches(pattern)), as_given(pattern))
         return self._use(checkpoint.load(), checkpoint.path)
 
     def _use(self, state: dict[str, Any], path: Path | None) -> Any:

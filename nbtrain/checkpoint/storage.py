@@ -6,9 +6,11 @@
 from __future__ import annotations
 
 import errno
+import fnmatch
 import glob
 import itertools
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -23,22 +25,63 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..base.errors import CheckpointError, ConfigError, causes, headline, warn
+from . import remote
+from .remote import is_remote
 
 # %% auto #0
-__all__ = ['exists', 'is_folder', 'is_link', 'modified_at', 'find', 'matches', 'reading', 'contents', 'checksum', 'failing_as',
-           'committing', 'append', 'set_aside', 'remove', 'remove_folder', 'TemporaryFile', 'locked', 'is_visible',
+__all__ = ['BadFileError', 'exists', 'is_folder', 'is_link', 'modified_at', 'find', 'files_under', 'stamp', 'matches', 'reading',
+           'contents', 'part_of', 'fetch', 'at_hand', 'checksum', 'failing_as', 'committing', 'append', 'set_aside',
+           'move', 'make_folder', 'pin', 'remove', 'remove_folder', 'TemporaryFile', 'in_use', 'locked', 'is_visible',
            'is_live']
 
 # %% ../../nbs/checkpoint/storage.ipynb #be58c675
-exists, is_folder, is_link, modified_at = os.path.exists, os.path.isdir, os.path.islink, os.path.getmtime
+class BadFileError(CheckpointError):
+    "One file is missing, or is not what it should be."
+
+
+def exists(path: Path) -> bool:
+    return remote.info(path) is not None if is_remote(path) else os.path.exists(path)
+
+
+def is_folder(path: Path) -> bool:
+    return (remote.info(path) or {}).get("type") == "directory" if is_remote(path) else os.path.isdir(path)
+
+
+def is_link(path: Path) -> bool:
+    return not is_remote(path) and os.path.islink(path)
+
+
+def modified_at(path: Path) -> float:
+    return remote.ask(path, lambda *_: path.stat().st_mtime) if is_remote(path) else os.path.getmtime(path)
 
 
 def find(folder: Path, pattern: str) -> list[Path]:
+    if is_remote(folder):
+        return [folder / name for name in remote.children(folder) if fnmatch.fnmatchcase(name, pattern)]
     return list(folder.glob(pattern))
+
+
+def files_under(folder: Path) -> Iterator[str]:
+    "The names of all files in `folder` and its sub-folders, from there. Links are left out."
+    if is_remote(folder):
+        found = {name: each["type"] == "directory" for name, each in remote.children(folder).items()}
+    else:
+        found = {path.name: is_folder(path) for path in find(folder, "*") if not is_link(path)}
+    for name, has_more in found.items():
+        yield from (f"{name}/{inner}" for inner in files_under(folder / name)) if has_more else [name]
+
+
+def stamp(path: Path) -> list[int] | None:
+    "What changes when a local file does."
+    with suppress(FileNotFoundError):
+        return [(found := path.stat()).st_size, found.st_mtime_ns, found.st_ino]
+    return None
 
 
 def matches(pattern: str | os.PathLike[str]) -> list[Path]:
     "The files that match a user's glob `pattern`."
+    if is_remote(place := remote.locate(pattern)):
+        return find(place.parent, place.name)
     return [Path(each) for each in glob.glob(os.path.expanduser(pattern), recursive=True) if os.path.isfile(each)]
 
 
@@ -47,7 +90,35 @@ def reading(path: Path) -> IO[bytes]:
 
 
 def contents(path: Path) -> bytes:
-    return path.read_bytes()
+    return remote.ask(path, lambda fs, name: fs.cat_file(name)) if is_remote(path) else path.read_bytes()
+
+
+def part_of(path: Path, size: int) -> bytes:
+    "The first `size` bytes of a file; if that is negative, the last."
+    if is_remote(path):
+        whole = (remote.info(path) or {}).get("size") or 0
+        start, end = (0, min(size, whole)) if size > 0 else (max(0, whole + size), whole)
+        return remote.ask(path, lambda fs, name: fs.cat_file(name, start=start, end=end)) if whole else b""
+    with path.open("rb") as file:
+        file.seek(0 if size > 0 else max(0, path.stat().st_size + size))
+        return file.read(abs(size))
+
+
+def fetch(path: Path, local: Path) -> None:
+    "Download a file."
+    local.parent.mkdir(parents=True, exist_ok=True)
+    remote.download(path, local)
+
+
+@contextmanager
+def at_hand(path: Path) -> Iterator[Path]:
+    "`path`, or a temporary copy if it is behind a URL."
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory(prefix="nbtrain-") as folder:
+        fetch(path, local := Path(folder, path.name))
+        yield local
 
 
 def checksum(path: Path, but: int = 0) -> str:
@@ -64,6 +135,8 @@ def failing_as(action: str, path: Path) -> Iterator[None]:
     "An error in this block is a failure to do `action` to `path`."
     try:
         yield
+    except remote.StoreError:
+        raise
     except Exception as error:
         reason = next((cause for cause in causes(error) if isinstance(cause, OSError)), error)  # torch wraps it
         advice = "Earlier checkpoints are intact. Check the disk's space and the folder's permissions."
@@ -90,6 +163,12 @@ def _sync(descriptor: int) -> None:
 @contextmanager
 def committing(path: Path) -> Iterator[IO[bytes]]:
     "A file that becomes `path` if the block ends well."
+    if is_remote(path):
+        with tempfile.TemporaryDirectory(prefix="nbtrain-") as folder:
+            with committing(local := Path(folder, path.name)) as whole:
+                yield whole
+            remote.upload(local, path)
+        return
     partial = path.with_name(f".{uuid.uuid4().hex[:8]}.partial")
     try:
         with failing_as("write", path):
@@ -118,22 +197,66 @@ def append(path: Path, more: bytes) -> None:
 def set_aside(path: Path, suffix: str) -> str:
     "Add `suffix` to the name of `path`, and a number if that is taken. Gives the new name."
     names = (f"{path.name}{f'.{number}' if number else ''}{suffix}" for number in itertools.count())
-    name = next(name for name in names if not os.path.lexists(path.with_name(name)))
+    name = next(name for name in names if not (exists(path.with_name(name)) or is_link(path.with_name(name))))
+    target: Any = path.with_name(name)
     with failing_as("rename", path):
-        path.replace(path.with_name(name))
+        remote.ask(path, lambda fs, old: fs.mv(old, target.path), "rename") if is_remote(path) else path.replace(target)
     return name
+
+
+def move(path: Path, target: Path) -> None:
+    with failing_as("rename", path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
+
+
+def make_folder(folder: Path) -> None:
+    with failing_as("write in", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def pin(path: Path, copy: Path, is_final: bool) -> None:
+    "Have `copy` hold what `path` does now. A file that `is_final`, and can only be replaced, needs just a second name."
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if is_final:
+        with suppress(OSError):
+            return os.link(path, copy)
+    shutil.copyfile(path, copy)
+
+# %% ../../nbs/checkpoint/storage.ipynb #5c3b4e65
+_DRIVE = re.compile(r"My ?Drive|Shared ?drives|\.shortcut-targets-by-id|GoogleDrive-.*")
+
+
+def _empty_for_the_trash(path: Path) -> None:
+    with suppress(OSError):
+        if any(map(_DRIVE.fullmatch, path.resolve().parts)) and not is_link(path) and path.stat().st_nlink < 2:
+            with path.open("r+b") as file:
+                file.truncate(0)
+                _sync(file.fileno())
 
 
 def remove(*paths: Path) -> None:
     for path in paths:
         with failing_as("delete", path):
-            _patiently(path.unlink, True)
+            if is_remote(path):
+                remote.delete(path)
+            else:
+                _empty_for_the_trash(path)
+                _patiently(path.unlink, True)
 
 
 def remove_folder(folder: Path, if_empty: bool = False) -> None:
     "Remove `folder` as far as that is possible."
     with suppress(OSError):
-        folder.rmdir() if if_empty else shutil.rmtree(folder, ignore_errors=True)
+        if is_remote(folder):
+            if not (if_empty and remote.children(folder)):
+                remote.delete(folder, recursive=True)
+        elif if_empty:
+            folder.rmdir()
+        elif not is_link(folder):
+            for name in files_under(folder):
+                _empty_for_the_trash(folder / name)
+            shutil.rmtree(folder, ignore_errors=True)
 
 # %% ../../nbs/checkpoint/storage.ipynb #e01d8d15
 def _unlink(name: str, process: int) -> None:
@@ -181,9 +304,13 @@ def _try_lock(descriptor: int, is_reader: bool = False) -> bool:
     return True
 
 # %% ../../nbs/checkpoint/storage.ipynb #7366fa92
+def in_use(folder: Path) -> ConfigError:
+    return ConfigError(f"{folder} is in use by another fit that is running now. Wait, or use another dir=.")
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    "Hold `folder` against other fits."
+def locked(folder: Path, name: Path | None = None) -> Iterator[None]:
+    "Hold `folder`, which the user may know by another `name`, against other fits."
     with failing_as("write in", folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / ".nbtrain.lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -192,7 +319,7 @@ def locked(folder: Path) -> Iterator[None]:
         patience = time.monotonic() + 0.5  # `is_live` holds it for an instant
         while not _try_lock(descriptor):
             if time.monotonic() > patience:
-                raise ConfigError(f"{folder} is in use by another fit that is running now. Wait, or use another dir=.")
+                raise in_use(name or folder)
             time.sleep(0.02)
         yield
     finally:

@@ -13,12 +13,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import CheckpointError
 from . import storage
 from .disk import LEDGER, Ledger
 from .files import natural_order, read, seal_of, step_files
-from .format import NewerFormatError, is_of_a_fit, unpack
+from .format import is_of_a_fit, unpack
 from .record import counts_of, read_events, read_facts, read_history
+from .storage import BadFileError
 from ..core.history import History
 from ..core.retention import Entry
 
@@ -29,7 +29,7 @@ __all__ = ['StoredFit']
 def _sound(paths: list[Path], id: str | None) -> Iterator[tuple[Path, dict[str, Any]]]:
     "Those of `paths` that are whole checkpoints of the fit with this `id`, with their contents."
     for path in paths:
-        with suppress(CheckpointError):
+        with suppress(BadFileError):
             state = read(path, shards=False)
             if is_of_a_fit(state) and id in (None, unpack(state)["record"].get("id")):
                 yield path, state
@@ -52,7 +52,7 @@ def _facts_of(folder: Path, parts: Mapping[str, Any]) -> dict[str, Any]:
 
 def _ends_well(path: Path) -> bool:
     with suppress(OSError):
-        return storage.contents(path)[-1:] in (b"", b"\r", b"\n")
+        return storage.part_of(path, -1) in (b"", b"\r", b"\n")
     return False
 
 # %% ../../nbs/checkpoint/stored.ipynb #dadf4e14
@@ -71,8 +71,8 @@ class StoredFit:
         "What `run.json` says."
         try:
             return read_facts(self.folder)
-        except CheckpointError as error:
-            if isinstance(error, NewerFormatError) or (parts := self._newest(None)) is None:
+        except BadFileError as error:
+            if (parts := self._newest(None)) is None:
                 raise
             self.faults.append(f"{error.message} It is rebuilt from a checkpoint, without the preflight's report.")
             return _facts_of(self.folder, parts)
@@ -115,7 +115,7 @@ class StoredFit:
         path = self.folder / "history.csv"
         own = read_history(path, is_complete=False)
         if self.has_ended and not _ends_well(path):  # an editor may have dropped only the last line's end
-            with suppress(CheckpointError):
+            with suppress(BadFileError):
                 own = read_history(path, is_complete=True)
         return self._mended(path.name, "values", own, lambda history: counts_of(history, ())["values"])
 
@@ -130,7 +130,7 @@ class StoredFit:
     def events(self) -> list[dict[str, Any]]:
         try:
             own, fault = read_events(self.folder / "events.jsonl", self.has_ended), ""
-        except CheckpointError as error:
+        except BadFileError as error:
             own, fault = [], error.message
         return self._mended("events.jsonl", "events", own, len, fault)
 
@@ -140,7 +140,7 @@ class StoredFit:
         ledger, files = Ledger(self.folder / LEDGER), step_files(self.folder)
         try:
             listed, fault = ledger.listed(), ""
-        except CheckpointError as error:
+        except BadFileError as error:
             listed, fault = [], error.message
         if not storage.exists(ledger.path) and files and self.has_ended:
             fault = f"{ledger.path} is missing."

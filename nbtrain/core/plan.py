@@ -93,6 +93,7 @@ class Plan:
     id: str = ""  # tells this fit's checkpoints from any other's; empty in `evaluate` and `predict`
     name: str = ""
     dir: Path | None = None
+    local_dir: Path | None = None  # the same, or its copy on this machine if that is behind a URL
     parents: list[Any] = field(default_factory=list)  # `Run`s
     budget: Budget = Budget()
     validates: bool = False

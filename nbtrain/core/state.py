@@ -51,11 +51,12 @@ class Services(Protocol):
 
 # %% ../../nbs/core/state.ipynb #c3096729
 class _From:
-    def __init__(self, owner: str) -> None:
-        self.owner = owner
+    def __init__(self, owner: str, name: str = "") -> None:
+        self.owner, self.name = owner, name
 
     def __set_name__(self, kind: type, name: str) -> None:
-        self.name, self.get = name, attrgetter(f"{self.owner}.{name}")
+        self.name = self.name or name
+        self.get = attrgetter(f"{self.owner}.{self.name}")
 
     def __get__(self, state: Any, kind: type) -> Any:
         return self if state is None else self.get(state)
@@ -75,7 +76,7 @@ class _PassedOn:
         __slots__ = ()
 
     name: str = _from("plan")  # of the run
-    dir: Path | None = _from("plan")  # this fit's own folder
+    dir: Path | None = _from("plan", "local_dir")  # this fit's own folder; with a URL, the copy that is uploaded
     parents: list[Any] = _from("plan")  # the `Run`s that this one continues, oldest first
     validates: bool = _from("plan")  # whether the fit has validation data
     monitor: Best | None = _from("plan")  # what defines `run.best`, if the fit validates

@@ -5,9 +5,7 @@
 # %% ../../nbs/fit/arguments.ipynb #99788d9d
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch import nn
 from ..base.errors import ConfigError
 from ..checkpoint.files import load_checkpoint
 from ..checkpoint.format import is_of_a_fit
+from ..checkpoint.remote import is_place, locate
 from ..checkpoint.run_store import RunStore
 from ..engine.forward import Forward
 from ..engine.optimizers import build_optimizer, set_rate
@@ -45,7 +44,7 @@ def run_store(dir: Any, resume: bool, overwrite: bool) -> RunStore | None:
         raise ConfigError("resume=True goes on with a stored run and overwrite=True removes it: choose one.")
     if dir is None and (resume or overwrite):
         raise ConfigError("resume= and overwrite= are about a folder. Give one: Trainer(..., dir=...).")
-    return None if dir is None else RunStore(Path(dir).expanduser().absolute(), is_stale=bool(overwrite))
+    return None if dir is None else RunStore(locate(dir), is_stale=bool(overwrite))
 
 # %% ../../nbs/fit/arguments.ipynb #ab9733cd
 def prepared(
@@ -94,7 +93,7 @@ def is_named_sets(data: Any) -> bool:
 def checkpoint_of(given: Any) -> Mapping[str, Any]:
     "The checkpoint that `given` is, or names: a file, a folder or a run."
     checkpoint: Any = given.last if isinstance(given, Run) else given
-    checkpoint = load_checkpoint(checkpoint) if isinstance(checkpoint, str | os.PathLike) else checkpoint
+    checkpoint = load_checkpoint(checkpoint) if is_place(checkpoint) else checkpoint
     if not is_of_a_fit(checkpoint):
         raise ConfigError(
             f"This {type(checkpoint).__name__} is not a checkpoint of a fit. (A run's .best is None without "

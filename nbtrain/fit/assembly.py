@@ -20,7 +20,9 @@ from ..base.errors import ConfigError, warn
 from ..base.world import World
 from ..checkpoint.lean import KeepsBase
 from ..checkpoint.memory import MemoryCheckpoints
+from ..checkpoint.mirror import Uploads
 from ..checkpoint.record import Recorder
+from ..checkpoint.remote import is_remote
 from ..checkpoint.run_store import RunStore
 from ..checkpoint.saving import Checkpoints, Snapshots
 from ..conditions import Condition, Every
@@ -171,9 +173,11 @@ def _callbacks(setup: Setup, job: Job, plan: Plan, learner: Learner) -> list[Any
         callbacks.append(KeepsBase(learner.frozen))
     if learner.world.rank:  # rank 0 may be the only one to log a key
         return callbacks
-    recorder = Recorder(plan.dir, not savers[-1].policies, setup.store.is_open) if plan.dir and setup.store else None
+    if setup.store and plan.local_dir:
+        callbacks.append(Recorder(plan.local_dir, not savers[-1].policies, setup.store.is_open))
+        callbacks.append(Uploads(setup.store.mirror) if is_remote(plan.dir) else None)
     journal = DisplayCallback(Journal()) if fit_logger.handlers else None
-    return [*callbacks, recorder, check if check.missing else None, display_for(setup, theirs), journal]
+    return [*callbacks, check if check.missing else None, display_for(setup, theirs), journal]
 
 # %% ../../nbs/fit/assembly.ipynb #3ec12e7f
 def _schedules(job: Job, state: State, learner: Learner, hooks: Dispatcher) -> Schedules:
@@ -209,6 +213,7 @@ def _plan(setup: Setup, job: Job) -> Plan:
         id=job.id,
         name=job.name or f"fit-{job.number}",
         dir=setup.store.fit(job.number) if setup.store else None,
+        local_dir=setup.store.local / setup.store.fit(job.number).name if setup.store else None,
         budget=job.budget,
         validates=job.valid is not None,
         monitor=setup.monitor if job.valid else None,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ def baseline_of(checkpoint: Any, saved: SavedFit, model: nn.Module, monitor: Bes
     if not math.isfinite(value := _value_at(saved.step, history, record["events"], monitor.key)):
         return None
     start = Start(saved.id, saved.step, value, is_last=saved.status != "running")
-    if isinstance(checkpoint, Checkpoint) and checkpoint.path:
+    if isinstance(checkpoint, Checkpoint) and isinstance(checkpoint.path, Path):
         start = replace(start, file=str(checkpoint.path.absolute()), seal=seal_of(checkpoint.path))
     data = {role: saved.parts["data"][role] for role in ("train", "valid")}
     return Baseline(start, Basis(saved.settings, data), _checksum(model))

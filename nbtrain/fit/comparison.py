@@ -12,6 +12,7 @@ from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from ..base.errors import ConfigError, inert, require, warn
+from ..checkpoint.remote import is_place
 from ..core.history import ranked
 from ..core.view import View, view_of_run
 from ..display import page
@@ -219,7 +220,7 @@ class Comparison:
 def compare(*runs: Run | str | os.PathLike[str]) -> Comparison:
     "Set `runs` side by side. A folder stands for its last fit, and one list for the runs in it."
     given: Sequence[Any] = runs[0] if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs
-    loaded = [load_run(each) if isinstance(each, str | os.PathLike) else each for each in given]
+    loaded = [load_run(each) if is_place(each) else each for each in given]
     strangers = [f"a {type(each).__name__}" for each in loaded if not isinstance(each, Run)]
     if strangers or not loaded:
         got = strangers[0] if strangers else "nothing"

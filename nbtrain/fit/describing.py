@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base.errors import ConfigError
+from ..base.errors import ConfigError, without_password
 from ..conditions import Condition
 from ..data.identity import digest
 
@@ -50,7 +50,7 @@ def _call(name: str, arguments: Mapping[str, Any]) -> str:
 def describe(thing: Any) -> Any:
     "`thing` as something that JSON can hold."
     if thing is None or type(thing) in (bool, int, float, str):
-        return thing
+        return without_password(thing) if isinstance(thing, str) else thing
     if isinstance(thing, Mapping):
         return {str(key): describe(value) for key, value in thing.items()}
     if isinstance(thing, list | tuple):
@@ -83,7 +83,7 @@ def describe_config(config: Any, depth: int = 0) -> Any:
         return sorted(items, key=repr) if isinstance(config, Set) else items
     has_text = type(config).__str__ is not object.__str__ or isinstance(config, range | torch.dtype | torch.device)
     is_plain = type(config) in (str, int, float, bool) or hasattr(config, "shape")
-    return str(config) if has_text and not is_plain else describe(config)
+    return without_password(str(config)) if has_text and not is_plain else describe(config)
 
 # %% ../../nbs/fit/describing.ipynb #001ba9bf
 def _bytecode(thing: Any) -> Any:

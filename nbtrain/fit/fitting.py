@@ -98,7 +98,7 @@ class Fits:
                 self._is_fitting = True
                 with ExitStack() as lock, self.world.together("the end of the fit"):
                     if self.store:
-                        self.store.claim(self.world, until=lock)
+                        self.store.claim(self.world, lock, all_write=self.learner.engine.mesh is not None)
                     yield
             finally:
                 self.state, self._is_fitting = None, False
@@ -160,7 +160,7 @@ class Fits:
 # %% ../../nbs/fit/fitting.ipynb #6bbccd3c
 def _stored_report(state: State) -> Any:
     with suppress(CheckpointError):  # the record is about to be written afresh
-        if state.dir and (report := read_facts(state.dir)["preflight"]):
+        if state.plan.dir and (report := read_facts(state.plan.dir)["preflight"]):
             return PreflightReport.from_dict(report)
     return None
 
@@ -177,7 +177,7 @@ def _describe_again(loop: Loop, job: Job, config: Any) -> None:
 def _lost(state: State) -> tuple[int, ...]:
     "The step of a stored fit's best, if only the memory of its process had that."
     with suppress(CheckpointError):
-        return lost_steps(read_run(state.dir)[0]) if state.dir and not state.rank else ()
+        return lost_steps(read_run(state.plan.dir)[0]) if state.plan.dir and not state.rank else ()
     return ()
 
 # %% ../../nbs/fit/fitting.ipynb #4d6d1e76
@@ -256,7 +256,7 @@ class Fitter(Fits):
             job = replace(job, feed=again.feed, valid=again.valid, callbacks=again.callbacks)
         if run.dir:
             require_own(run.dir, job.id)
-        stored: Any = (run.last.path and newest_of(run.last.path.parent, world, self.learner.engine.mesh)) or run.last
+        stored: Any = (run.last.path and run.dir and newest_of(run.dir, world, self.learner.engine.mesh)) or run.last
         if (saved := self.unpacked(stored)).id != job.id:
             raise CheckpointError(f"{run.dir} now holds another fit, so this one cannot be resumed.", run.dir)
         with tentatively(self.learner.optimizers.values()) as undo:
@@ -275,6 +275,8 @@ class Fitter(Fits):
 
     def _run(self, loop: Loop, job: Job, parent: Run | None, saved: SavedFit | None, in_new_trainer: bool) -> Run:
         forget_latest()
+        if store := self.store:
+            self.world.first("getting the folder ready", lambda: store.begin(job.number))
         self.name(loop, _lost(loop.state) if in_new_trainer else ())
         state, (run, is_terminated) = loop.state, train(loop, self.setup, self.carryover, parent, saved, in_new_trainer)
         cause = state.error.__cause__ if isinstance(state.error, WorkerError) else state.error

@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Any
 from ..base.errors import CheckpointError, counted, positive, require, warn
 from ..checkpoint.disk import DiskCheckpoints
 from ..checkpoint.files import Checkpoint, Missing, NotKept
+from ..checkpoint.remote import locate
 from ..checkpoint.run_store import RunStore, is_a_fit
 from ..checkpoint.saving import Store
+from ..checkpoint.storage import BadFileError
 from ..checkpoint.stored import StoredFit
 from ..core.history import History, ranked
 from ..core.plan import Start
@@ -153,11 +155,11 @@ def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool, is_sav
 
 # %% ../../nbs/fit/run.ipynb #c169598b
 def load_run(
-    dir: str | os.PathLike[str],  # a trainer's `dir`, or one fit's folder in it
+    dir: str | os.PathLike[str],  # a trainer's `dir`, or one fit's folder in it; a path or a URL
     fit: int = -1,  # which of its fits, as an index into `trainer.runs`
 ) -> Run:
     "Rebuild a `Run` from its folder."
-    folder = Path(dir).expanduser().absolute()
+    folder = locate(dir)
     numbers = RunStore(folder).numbers()
     if not numbers and is_a_fit(folder):
         return load_fits([folder])[0]
@@ -195,7 +197,7 @@ def load_fits(folders: Iterable[Path]) -> list[Run]:
         while place is not None and place not in loaded and place not in line:
             try:
                 run, stored = read_run(place)
-            except CheckpointError as error:
+            except BadFileError as error:
                 if place == folder:
                     raise
                 warn(f"{error.message} The fit that continued from it is shown without it.")

@@ -12,11 +12,13 @@ from pathlib import Path
 
 from ..base import rng
 from ..base.copies import clone
-from ..base.errors import CheckpointError, EventError, warn
+from ..base.errors import EventError, warn
 from ..checkpoint.disk import LEDGER, DiskCheckpoints, Ledger
 from ..checkpoint.format import SavedFit
 from ..checkpoint.record import Recorder
+from ..checkpoint.remote import is_remote
 from ..checkpoint.saving import Checkpoints
+from ..checkpoint.storage import BadFileError
 from ..checkpoint.stored import StoredFit
 from ..core.callback import Dispatcher
 from ..core.state import State
@@ -57,9 +59,12 @@ def _recorded(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None
     savers = [callback for callback in loop.hooks.callbacks.values() if isinstance(callback, Checkpoints)]
     for saver in savers:
         saver.source = loop
-    if plan.dir and setup.store:
+    disk = None
+    if plan.dir and plan.local_dir and setup.store:
         entries = Ledger(plan.dir / LEDGER).entries() if setup.store.is_open() else []
-        savers[0].store = DiskCheckpoints(plan.dir, entries, plan.id, state.rank, loop.learner.engine.channel)
+        disk = savers[0].store = DiskCheckpoints(
+            plan.local_dir, entries, plan.id, state.rank, loop.learner.engine.channel
+        )
     try:
         yield run
     finally:
@@ -67,6 +72,11 @@ def _recorded(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None
             del saver.source
         _hand_on(loop, setup, carryover)
         run.status, run.reason, run.events = state.status, state.reason, state.events
+        if disk and plan.dir and setup.store and is_remote(plan.dir):
+            mirror = setup.store.mirror()
+            disk.folder, disk.home = (
+                (disk.folder, plan.dir) if mirror and not mirror.outbox.is_sent() else (plan.dir, None)
+            )
         stores = [saver.store for saver in sorted(reversed(savers), key=lambda saver: saver.has_final)]
         faults = find_checkpoints(run, stores, keeps_best=not (plan.dir and savers[-1].policies))
         if faults and state.error is None:  # or else the error has told of the save that failed
@@ -135,15 +145,19 @@ def _is_up_to_date(folder: Path, state: State) -> bool:
         said = ([event for event in events if event["kind"] == "outdated"] for events in (stored.events, state.events))
         is_alike = stored.facts["status"] == state.status and next(said) == next(said)
         return is_alike and stored.has_tables() and not stored.faults
-    except CheckpointError:
+    except BadFileError:
         return False
 
 
 def show_stored(loop: Loop, setup: Setup) -> None:
     "Complete the record of a fit that was only taken on, and show it."
     for recorder in loop.hooks.callbacks.values():
-        if isinstance(recorder, Recorder) and not _is_up_to_date(recorder.folder, loop.state):
-            recorder.on_train_end(loop.state)
+        if (
+            isinstance(recorder, Recorder)
+            and (folder := loop.state.plan.dir)
+            and not _is_up_to_date(folder, loop.state)
+        ):
+            Recorder(folder, recorder.keeps_best).on_train_end(loop.state)
     display = Dispatcher([display_for(setup, loop.hooks.callbacks.values())])
     display.fire("on_train_begin", loop.state)
     display.fire("on_train_end", loop.state)

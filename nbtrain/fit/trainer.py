@@ -85,7 +85,7 @@ class Trainer:
         compile: bool | Mapping[str, Any] = False,  # whether to train through `torch.compile`, or its options
         parallel: str | bool = "auto",  # with several processes: "ddp" (as "auto" is), "fsdp", or False to train alone
         seed: int | None = None,  # takes effect at the first fit, so it does not cover the model's initialisation
-        dir: str | os.PathLike[str] | None = None,  # for checkpoints and records; without it, nothing is written
+        dir: str | os.PathLike[str] | None = None,  # a folder or URL for the run; without it, nothing is written
         resume: bool = False,  # go on with what `dir` holds
         overwrite: bool = False,  # replace what `dir` holds
         extra_state: Mapping[str, Any] | None = None,  # objects to include in each checkpoint, by name

@@ -15,6 +15,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from ..base.errors import CheckpointError, DatasetError, NonFiniteError, TrainingError, listed, step_error
+from ..base.modules import model_state
 from ..base.shards import is_sharded
 from ..base.tree import leaves, outline
 from ..base.undo import is_dense
@@ -205,10 +206,11 @@ def serialization(data: Any, context: PreflightContext) -> CheckResult:
     return CheckResult.passed("A checkpoint can be made.")
 
 
-def checkpoint_bytes(probe: Probe) -> int:
-    "About how large a checkpoint will be."
+def checkpoint_bytes(probe: Probe, frozen: bool = True) -> int:
+    "About how large a checkpoint will be, with or without the `frozen` weights."
+    left_out = () if frozen else probe.loop.learner.frozen.idle()
     saved = [
-        probe.model.state_dict(),
+        [each for name, each in model_state(probe.model).items() if name not in left_out],
         [getattr(x, "state_dict", lambda x=x: x)() for x in probe.loop.learner.extra_state.values()],
     ]
     size = sum(
@@ -233,7 +235,7 @@ def checkpoint_space(data: Any, context: PreflightContext) -> CheckResult:
     "The checkpoints will fit on the disk."
     probe = context.prober()
     files = 1 + sum(getattr(policy, "n", 1) for policy in _keeper(probe).policies)  # one more, while it is written
-    each, free = checkpoint_bytes(probe) / 2**20, free_disk_mb(context.dir)
+    each, free = checkpoint_bytes(probe, _keeper(probe).frozen) / 2**20, free_disk_mb(context.dir)
     message = f"Up to {files} checkpoints of about {each:,.1f} MB are on disk at once, and {free:,.1f} MB is free."
     details, repair = (
         {"needed_mb": files * each, "free_mb": free},

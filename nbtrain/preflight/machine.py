@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 
 from .check import CheckType, PreflightCheck, PreflightContext
 from .report import CheckResult
+from .sample import CannotApply
 
 # %% auto #0
 __all__ = ['free_disk_mb', 'disk_space', 'free_memory_mb', 'memory', 'gpu_available']
@@ -21,7 +24,17 @@ __all__ = ['free_disk_mb', 'disk_space', 'free_memory_mb', 'memory', 'gpu_availa
 def free_disk_mb(folder: str | Path | None) -> float:
     "The free space where `folder` is or will be; by default, in the working directory."
     path = Path(folder or ".").expanduser().absolute()
-    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free / 2**20
+    usage = shutil.disk_usage(nearest := next(each for each in (path, *path.parents) if each.exists()))
+    if not usage.free and (not usage.total or _takes_a_file(nearest)):
+        raise CannotApply("This drive does not report its free space.")
+    return usage.free / 2**20
+
+
+def _takes_a_file(folder: Path) -> bool:
+    "A mounted bucket or drive may report no free space, and yet have plenty."
+    with suppress(OSError), tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        return file.write(bytes(2**16)) == 2**16
+    return False
 
 
 def _enough(what: str, free: float, needed: float, repair: str) -> CheckResult:

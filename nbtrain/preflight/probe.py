@@ -230,9 +230,10 @@ class Probe(Sandbox):
         if any(each.forward.loss is None and each.forward.step is None for each in self.updaters):
             self.run(backward=False)  # the forward studies the model's own loss once, and that is not to be watched
         trial = self.run()
+        own: Any = weakref.proxy(self)
         for number, call in enumerate(trial.watcher.calls):
             if call.held is None:
-                call.held = partial(Probe._input_of, weakref.proxy(self), number)
+                call.held = partial(Probe._input_of, own, number)
         return trial
 
     def _input_of(self, number: int) -> torch.Tensor:
