@@ -64,7 +64,7 @@ def timed(loop: Callable[..., None], epochs: int, validates: bool, saves: bool) 
 def short_epochs(setting: Setting) -> Section:
     """The cost of the default saving in a full-batch fit, on the CPU"""
     rows, targets, scale = [], [], 10 if setting.quick else 1
-    loops = [("nbtrain", ours, 10_000), ("Plain loop", plain, 1000), ("Hugging Face Trainer", hugging_face, 300)]
+    loops = [("nbtrain", ours, 5000), ("Plain loop", plain, 500), ("Hugging Face Trainer", hugging_face, 100)]
     for validates in (False, True):
         how = "with" if validates else "without"
         for name, loop, epochs in loops:

@@ -15,6 +15,7 @@ website:
             href: guides/mistakes.ipynb
           - guides/nans.ipynb
           - guides/resume.ipynb
+          - guides/cloud.ipynb
           - guides/callbacks.ipynb
           - guides/many_gpus.ipynb
           - auto: guides/*

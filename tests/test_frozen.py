@@ -77,6 +77,7 @@ def test_another_base_is_refused_and_nothing_changes(tmp_path):
         export_safetensors(tmp_path, tmp_path / "head.safetensors")
 
 
+@pytest.mark.filterwarnings("ignore:Each checkpoint")
 def test_what_was_ever_trained_or_moved_stays_in_the_file(tmp_path):
     def follow(state):
         state.model[1].bias.data += 0.01

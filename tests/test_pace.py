@@ -7,16 +7,16 @@ from support import PauseAt, assert_same, batches, learned, make_trainer, number
 
 from nbtrain import Best, Checkpoints, DebugCallback, EventError, Every, Last, load_run
 from nbtrain.checkpoint import disk, saving
-from nbtrain.checkpoint.pace import Pace
+from nbtrain.checkpoint.pace import WritePace
 
-EPOCHS, FIRST = 30, list(range(1, Pace.FREE + 1))
+EPOCHS, FIRST = 30, list(range(1, WritePace.FREE + 1))
 
 
 @pytest.fixture
 def written(monkeypatch):
     steps, write = [], disk.write
     monkeypatch.setattr(disk, "write", lambda path, state: steps.append(state["step"]) or write(path, state))
-    monkeypatch.setattr(Pace, "is_ready", lambda _: False)
+    monkeypatch.setattr(WritePace, "is_ready", lambda _: False)
     return steps
 
 
@@ -75,7 +75,7 @@ def test_long_epochs_are_all_saved(tmp_path, written, monkeypatch):
 
 
 def on_each_rank(folder, parallel):
-    Pace.is_ready = lambda _: False
+    WritePace.is_ready = lambda _: False
     trainer = sgd_trainer(parallel, dir=folder, callbacks=[DebugCallback("on_valid_end", score)], **SCORED)
     run = trainer.fit(rows(12), rows(12, seed=1), epochs=14)
     return run.best["step"], run.last["step"]

@@ -22,7 +22,7 @@ from .compat import version_of
 from .copies import map_tensors
 
 # %% auto #0
-__all__ = ['checksum', 'Vault', 'Origin', 'origin_of', 'View', 'reading_once']
+__all__ = ['checksum', 'Vault', 'VaultPlace', 'origin_of', 'VaultView', 'reading_once']
 
 # %% ../../nbs/base/vault.ipynb #c5fecdf3
 _ROW = 8 * 1021  # bytes; an odd number of words, so that flipping every sign shows
@@ -72,8 +72,8 @@ class Vault:
 
 
 @dataclass
-class Origin:
-    "Where a tensor of a `View` comes from."
+class VaultPlace:
+    "Where a tensor of a `VaultView` comes from."
 
     vault: Vault
     name: str
@@ -88,13 +88,13 @@ class Origin:
 _origins = WeakIdKeyDictionary()
 
 
-def origin_of(tensor: torch.Tensor) -> Origin | None:
+def origin_of(tensor: torch.Tensor) -> VaultPlace | None:
     "If `tensor` is from a vault, and has not been changed."
     origin = _origins.get(tensor)
     return origin if origin and origin.version == version_of(tensor) else None
 
 
-class View:
+class VaultView:
     "Gives tensors from vaults: the same one each time that it is asked for."
 
     def __init__(self) -> None:
@@ -109,14 +109,14 @@ class View:
             with torch.inference_mode(False):
                 flat = torch.frombuffer(pages, dtype=torch.uint8, count=size, offset=start)
                 tensor = self._tensors[vault, name] = flat.view(dtype).view(shape)
-            _origins[tensor] = Origin(vault, name, pages, version_of(tensor))
+            _origins[tensor] = VaultPlace(vault, name, pages, version_of(tensor))
         return self._tensors[vault, name]
 
 # %% ../../nbs/base/vault.ipynb #d8d9b8f2
 @contextmanager
 def reading_once(state: Any) -> Iterator[None]:
     "In this block the vault's tensors in `state`, which nobody may change, stay out of memory."
-    origins: list[Origin | None] = []
+    origins: list[VaultPlace | None] = []
     map_tensors(lambda tensor: origins.append(origin_of(tensor)), state if _origins else None)
     mapped, done = {origin.pages for origin in origins if origin}, threading.Event()
     if not (mapped and hasattr(mmap, "MADV_DONTNEED")):

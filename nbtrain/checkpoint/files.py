@@ -26,7 +26,7 @@ from .sharded import load_shards, verify_shards
 from .storage import BadFileError
 
 # %% auto #0
-__all__ = ['save_into', 'write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'NotKept', 'Missing', 'forget_latest',
+__all__ = ['save_into', 'write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'Unsent', 'NotKept', 'Missing', 'forget_latest',
            'natural_order', 'step_files', 'opened', 'newest_sound', 'as_given', 'load_checkpoint', 'export_safetensors']
 
 # %% ../../nbs/checkpoint/files.ipynb #6683b4ee
@@ -140,12 +140,9 @@ class Checkpoint(Mapping[str, Any]):
     def __init__(self, path: Path | None, step: int | None, epoch: int | None, seal: str | None = None) -> None:
         self.path, self.step, self.epoch, self._seal = path, step, epoch, seal
         self._state: dict[str, Any] | None = None
-        self._later: Path | None = None  # where the file will be, once it has been uploaded
 
     def _fetch(self) -> dict[str, Any]:
         assert self.path is not None
-        if self._later and not storage.exists(self.path):
-            self.path = self._later
         if not storage.exists(self.path) or seal_of(self.path) not in (self._seal, None):
             raise CheckpointError(f"{self.path} was deleted or replaced since this run kept it.", self.path)
         return read(self.path)
@@ -179,6 +176,17 @@ class Checkpoint(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Checkpoint(epoch={self.epoch}, step={self.step}, file={self.path and self.path.name!r})"
+
+
+class Unsent(Checkpoint):
+    "One that is still in the local copy, and will be at `later` once it has been uploaded."
+
+    later: Path
+
+    def _fetch(self) -> dict[str, Any]:
+        if self.path and not storage.exists(self.path):
+            self.path = self.later
+        return super()._fetch()
 
 
 class NotKept(Checkpoint):

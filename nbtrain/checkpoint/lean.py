@@ -102,6 +102,6 @@ class KeepsBase(Callback):
     def after_backward(self, state: State) -> None:
         frozen = self._frozen
         now = [each.requires_grad for optimizer in frozen.optimizers for each in parameters_of(optimizer)]
-        if frozen.left_out and now != self._seen:
+        if now != self._seen:
             frozen.keep_bases(frozen.left_out - frozen.idle().keys())
             self._seen = now

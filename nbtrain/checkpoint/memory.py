@@ -152,20 +152,13 @@ class MemoryCheckpoints:
         self.entries: list[Entry] = []
         self._snapshots: dict[str, Snapshot] = {}
 
-    def put(
-        self,
-        entry: Entry,
-        state: Mapping[str, Any],
-        policies: Iterable[Any],
-        audit: Any = None,
-        shared: Shared | None = None,
-    ) -> None:
+    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any], **how: Any) -> None:
         kept = survivors([*(old for old in self.entries if old.name != entry.name), entry], policies)
         staying = {each.name: self._snapshots[each.name] for each in kept[:-1]}
         if any(each.size > LIMITS.earlier for each in self._snapshots.values()):  # the new one takes an old one's room
             copied(Copier(), state, lambda tensor: tensor)  # whatever cannot be copied fails before that goes
             self.entries, self._snapshots = kept[:-1], staying
-        self.entries, self._snapshots = kept, {**staying, entry.name: Snapshot(state, shared)}
+        self.entries, self._snapshots = kept, {**staying, entry.name: Snapshot(state, how.get("shared"))}
 
     def checkpoint(self, entry: Entry) -> Checkpoint:
         return self._snapshots[entry.name]

@@ -18,15 +18,15 @@ from typing import Any
 
 from ..base.errors import CheckpointError, headline, warn
 from . import remote, storage
-from .disk import LEDGER
 from .lease import Lease, TakenOverError
+from .ledger import LEDGER
 from .record import RECORD_FILES
 from .shapes import parsed
 from ..core.callback import EVERYTHING, Callback, Order
 from ..core.state import State
 
 # %% auto #0
-__all__ = ['PATIENCE', 'RECORD_EVERY', 'TICK', 'local_copy_of', 'Outbox', 'Mirror', 'Uploads']
+__all__ = ['PATIENCE', 'RECORD_EVERY', 'TICK', 'local_copy_of', 'Outbox', 'Uploader', 'Uploads']
 
 # %% ../../nbs/checkpoint/mirror.ipynb #34a42f03
 PATIENCE, RECORD_EVERY, TICK = 60.0, 30.0, 0.2  # seconds
@@ -117,7 +117,7 @@ class Outbox:
             storage.remove_folder(folder)
 
 # %% ../../nbs/checkpoint/mirror.ipynb #93bab83a
-class Mirror:
+class Uploader:
     "Sends the local copy to `folder` for as long as a fit holds that. `overwrite` removes the old run from there."
 
     def __init__(self, folder: Path, local: Path, overwrite: Callable[[], None]) -> None:

@@ -8,18 +8,32 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from ..base.shards import is_sharded
+from ..base.tree import leaves
+from ..base.undo import is_dense
 
 # %% auto #0
-__all__ = ['Pace']
+__all__ = ['WritePace']
 
 # %% ../../nbs/checkpoint/pace.ipynb #5dcbb9e3
-class Pace:
+class WritePace:
     "Says when a write is affordable, if all of them are to take a `share` of the time."
 
     FREE = 6  # small writes that never wait, so that a short fit's files do not depend on the clock
 
     def __init__(self, share: float) -> None:
         self.share, self._ready = share, 0.0
+        self._writes = self._size = 0
+
+    def count(self, state: Any) -> None:
+        "Note a write of `state`."
+        self._writes += 1
+        self._size = self._size or sum(each.nbytes for _, each in leaves(state) if is_dense(each) or is_sharded(each))
+
+    def is_free(self) -> bool:
+        return self._writes < self.FREE and self._size < 2**20
 
     def spend(self, seconds: float) -> None:
         self._ready = max(self._ready, time.monotonic() - seconds) + seconds / self.share

@@ -20,7 +20,7 @@ from typing import Any
 from ..base.errors import CheckpointError
 from . import storage
 from .format import check_format, versioned
-from .pace import Pace
+from .pace import WritePace
 from .shapes import misfit, parsed
 from .storage import BadFileError
 from ..core.callback import EVERYTHING, Callback, Order
@@ -68,7 +68,7 @@ class Recorder(Callback):
         self._written: dict[str, int] | None = None  # values, by key
         self._columns: list[str] = []
         self._events = self._points = 0
-        self._due, self._pace = 0.0, Pace(0.01)
+        self._due, self._pace = 0.0, WritePace(0.01)
 
     def describe(self, state: State) -> None:
         "Write `run.json`."
@@ -145,7 +145,7 @@ class Recorder(Callback):
             self.flush(state)
 
     def on_valid_end(self, state: State) -> None:
-        if self._points < Pace.FREE or self._pace.is_ready():
+        if self._points < WritePace.FREE or self._pace.is_ready():
             with self._pace.spending():
                 self.flush(state)
 

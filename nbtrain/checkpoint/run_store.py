@@ -14,11 +14,11 @@ from typing import Any
 from ..base.errors import CheckpointError, ConfigError, listed, warn
 from ..base.world import World
 from . import storage
-from .disk import LEDGER, Ledger
 from .files import Checkpoint, natural_order, newest_sound, seal_of, step_files
 from .format import is_of_a_fit, unpack
 from .lease import read_lease, seems_held
-from .mirror import Mirror, local_copy_of
+from .ledger import LEDGER, Ledger
+from .mirror import Uploader, local_copy_of
 from .record import RECORD_FILES, stored_fact
 from .remote import is_remote
 from .sharded import sweep_shards
@@ -120,14 +120,14 @@ class RunStore:
 
     folder: Path
     is_stale: bool = False
-    _mirror: Mirror | None = field(default=None, init=False)  # rank 0's, while it holds a folder behind a URL
+    _mirror: Uploader | None = field(default=None, init=False)  # rank 0's, while it holds a folder behind a URL
 
     @property
     def local(self) -> Path:
         "Where a fit writes."
         return local_copy_of(self.folder) if is_remote(self.folder) else self.folder
 
-    def mirror(self) -> Mirror | None:
+    def mirror(self) -> Uploader | None:
         return self._mirror
 
     def fit(self, number: int) -> Path:
@@ -161,7 +161,7 @@ class RunStore:
         until.enter_context(storage.locked(self.local, self.folder))
         if is_remote(self.folder):
             try:
-                self._mirror = Mirror(self.folder, self.local, self._remove_old)
+                self._mirror = Uploader(self.folder, self.local, self._remove_old)
             except BaseException:
                 if not storage.find(self.local, "fit-*"):
                     storage.remove_folder(self.local)

@@ -21,9 +21,9 @@ from ..base.modules import load_model_state, model_state
 from ..base.shards import flags_of, made_whole
 from ..base.world import current
 from . import storage
-from .disk import Ledger
 from .files import as_given, natural_order, newest_sound, read, write
 from .lean import with_frozen
+from .ledger import Ledger
 from .remote import locate
 from ..core.retention import Entry, Last
 from ..engine.frozen import Frozen

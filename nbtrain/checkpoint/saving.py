@@ -37,7 +37,7 @@ from ..engine.loop import Loop
 from ..engine.overflow import learned_by
 
 # %% auto #0
-__all__ = ['Store', 'Checkpoints', 'Snapshots']
+__all__ = ['Store', 'Checkpoints', 'saves_into', 'Snapshots']
 
 # %% ../../nbs/checkpoint/saving.ipynb #bf50cb6b
 class Store(Protocol):
@@ -45,14 +45,7 @@ class Store(Protocol):
 
     entries: list[Entry]
 
-    def put(
-        self,
-        entry: Entry,
-        state: Mapping[str, Any],
-        policies: Iterable[Any],
-        audit: Any = None,
-        shared: Shared | None = None,
-    ) -> None: ...
+    def put(self, entry: Entry, state: Mapping[str, Any], policies: Iterable[Any], **how: Any) -> None: ...
     def checkpoint(self, entry: Entry) -> Checkpoint: ...
     def contents(self, entry: Entry) -> Mapping[str, Any]: ...
     def poll(self) -> None: ...
@@ -115,7 +108,7 @@ class _Saving(Callback):
             learner.check()
         self._wait(state)
         contents, shared = self._to_copy(entry)
-        self.store.put(entry, contents, self.policies, audit, shared)
+        self.store.put(entry, contents, self.policies, audit=audit, shared=shared)
 
     def _to_copy(self, entry: Entry) -> tuple[dict[str, Any], Shared]:
         contents, frozen = {**self._contents(), "scores": entry.scores}, self.source.learner.frozen
@@ -181,7 +174,7 @@ class Checkpoints(_Saving):
 
     leaves_alone, _logs_nothing = EVERYTHING, True
     order = Order.SAVING
-    runs: RunStore | None = None  # set by the trainer
+    _runs: RunStore | None = None
 
     def __init__(
         self,
@@ -227,7 +220,7 @@ class Checkpoints(_Saving):
 
     def _is_open(self, state: State) -> bool:
         "Whether the folder is this fit's. A run that is to be overwritten goes once the fit has taken a step."
-        runs = self.runs
+        runs = self._runs
         if runs and runs.is_stale and state.step > state.first_step:
             state.world.first("clearing the folder", runs.overwrite)
             runs.is_stale = False
@@ -260,7 +253,7 @@ class Checkpoints(_Saving):
         action, entry = state.world.gather("deciding to save", (action, entry))[0]
         store = self.store
         if action == "hold" and isinstance(store, DiskCheckpoints):
-            with store.spending():
+            with store.pace.spending():
                 self._wait(state)
             self.source.learner.check()
             contents, shared = self._to_copy(entry)
@@ -268,7 +261,7 @@ class Checkpoints(_Saving):
         elif action == "release":
             store.release()
         elif action:
-            with store.spending() if isinstance(store, DiskCheckpoints) else nullcontext():
+            with store.pace.spending() if isinstance(store, DiskCheckpoints) else nullcontext():
                 self._save(state, entry)
 
     def _after_validation(self, entry: Entry, is_new: bool) -> str:
@@ -291,6 +284,11 @@ class Checkpoints(_Saving):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if len(state["children"]) == len(self.when.children):  # `when` may be changed between two attempts
             self.when.load_state_dict(state)
+
+# %% ../../nbs/checkpoint/saving.ipynb #73d4067f
+def saves_into(saver: Checkpoints, runs: RunStore | None) -> None:
+    "Tell `saver` the trainer's folder."
+    saver._runs = runs
 
 # %% ../../nbs/checkpoint/saving.ipynb #a5572571
 class Snapshots(Checkpoints):

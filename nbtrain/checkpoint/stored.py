@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from . import storage
-from .disk import LEDGER, Ledger
 from .files import natural_order, read, seal_of, step_files
 from .format import is_of_a_fit, unpack
+from .ledger import LEDGER, Ledger
 from .record import counts_of, read_events, read_facts, read_history
 from .storage import BadFileError
 from ..core.history import History

@@ -20,7 +20,7 @@ from ..base.copies import Shared
 from ..base.modules import model_state, parameters_of, unwrapped
 from ..base.shards import is_sharded, whole
 from ..base.undo import is_dense
-from ..base.vault import Vault, View, checksum, origin_of
+from ..base.vault import Vault, VaultView, checksum, origin_of
 
 # %% auto #0
 __all__ = ['LARGE', 'checksums', 'tensors_of', 'Frozen']
@@ -65,18 +65,20 @@ class Frozen:
         self._kept: dict[str, Vault] = {}
         self._bases: dict[str, Vault] = {}
         self._tried: set[str] = set()
+        self._were_idle: set[str] = set()
         self._thread: threading.Thread | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}, "_bases": {}, "_tried": set(), "_thread": None}
 
-    def idle(self) -> dict[str, torch.Tensor]:
-        "The parameters that are not being trained, and the large buffers."
+    def idle(self, ever: bool = False) -> dict[str, torch.Tensor]:
+        "The large buffers, and the parameters that are not being trained, or were `ever` not in this fit."
         model = unwrapped(self.model)
         trained = {each for optimizer in self.optimizers for each in parameters_of(optimizer) if each.requires_grad}
         names = {name for name, each in model.named_parameters(remove_duplicate=False) if each not in trained}
         names |= {name for name, each in model.named_buffers() if is_dense(each) and each.nbytes >= LARGE}
-        return tensors_of(model, set(map(bare_name, names))) if names else {}
+        self._were_idle |= (names := set(map(bare_name, names)))  # `Freeze` lets go before the last save
+        return tensors_of(model, self._were_idle if ever else names) if self._were_idle else {}
 
     def note_base(self, even_sharded: bool) -> None:
         "Take the model as it is now for the base, the first time that this is called."
@@ -87,12 +89,14 @@ class Frozen:
     def untrained(self) -> dict[str, str]:
         "The checksums of the idle tensors that are as in the base."
         base = self.base or {}
-        found = checksums({name: each for name, each in self.idle().items() if name in base})
+        found = checksums({name: each for name, each in self.idle(ever=True).items() if name in base})
         return {name: each for name, each in found.items() if each == base[name]}
 
     def _large(self) -> dict[str, torch.Tensor]:
         large = {
-            _place(each): (name, each) for name, each in self.idle().items() if is_dense(each) and each.nbytes >= LARGE
+            _place(each): (name, each)
+            for name, each in self.idle(ever=True).items()
+            if is_dense(each) and each.nbytes >= LARGE
         }
         return dict(large.values())
 
@@ -120,12 +124,13 @@ class Frozen:
 
     def keep(self, now: bool) -> None:
         "A fit begins: put its idle tensors in a vault, `now` in the background, or else if a snapshot needs them."
-        self._tried = set()
-        self._keep(self._large() if now else {})
+        self._tried, self._were_idle = set(), set()
+        large = self._large()
+        self._keep(large if now else {})
 
     def shared(self, live: bool = True) -> Shared:
         "For one copy of the state: what stands in for a tensor from a vault, and with `live` for the model's own."
-        large, view = self._large() if live else {}, View()
+        large, view = self._large() if live else {}, VaultView()
         self._keep(large)
         self.wait()
         found = checksums({name: each for name, each in large.items() if name in self._kept})
@@ -149,7 +154,7 @@ class Frozen:
 
     def find(self, wanted: Mapping[str, str]) -> dict[str, torch.Tensor]:
         "Those of the tensors, `wanted` by name and checksum, that the model has or once had."
-        live, view = tensors_of(self.model, wanted), View()
+        live, view = tensors_of(self.model, wanted), VaultView()
         found = {name: live[name] for name, each in checksums(live).items() if each == wanted[name]}
         self.left_out |= found.keys()
         kept = {name: vault for name, vault in self._bases.items() if vault.checksums[name] == wanted.get(name)}

@@ -24,7 +24,7 @@ from ..checkpoint.mirror import Uploads
 from ..checkpoint.record import Recorder
 from ..checkpoint.remote import is_remote
 from ..checkpoint.run_store import RunStore
-from ..checkpoint.saving import Checkpoints, Snapshots
+from ..checkpoint.saving import Checkpoints, Snapshots, saves_into
 from ..conditions import Condition, Every
 from ..core.callback import Dispatcher, flatten
 from ..core.plan import Budget, Plan, Start
@@ -132,7 +132,7 @@ def _savers(setup: Setup, job: Job, theirs: Sequence[Any], plan: Plan) -> list[C
     disk = on_disk[0] if on_disk else Checkpoints() if setup.store else None
     if disk:
         disk.prepare(plan.monitor, plan.directions)
-        disk.runs = setup.store
+        saves_into(disk, setup.store)
     is_covered = disk and any(isinstance(p, Best) and replace(p, n=1) == plan.monitor for p in disk.policies)
     memory = Snapshots(disk, [plan.monitor] if plan.monitor and not is_covered else [])
     memory.prepare(None, plan.directions)

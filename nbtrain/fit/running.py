@@ -13,8 +13,9 @@ from pathlib import Path
 from ..base import rng
 from ..base.copies import clone
 from ..base.errors import EventError, warn
-from ..checkpoint.disk import LEDGER, DiskCheckpoints, Ledger
+from ..checkpoint.disk import DiskCheckpoints
 from ..checkpoint.format import SavedFit
+from ..checkpoint.ledger import LEDGER, Ledger
 from ..checkpoint.record import Recorder
 from ..checkpoint.remote import is_remote
 from ..checkpoint.saving import Checkpoints
