@@ -64,13 +64,13 @@ def timed(loop: Callable[..., None], epochs: int, validates: bool, saves: bool) 
 def short_epochs(setting: Setting) -> Section:
     """The cost of the default saving in a full-batch fit, on the CPU"""
     rows, targets, scale = [], [], 10 if setting.quick else 1
-    loops = [("nbtrain", ours, 5000), ("Plain loop", plain, 500), ("Hugging Face Trainer", hugging_face, 100)]
+    loops = [("nbtrain", ours, 3000), ("Plain loop", plain, 200), ("Hugging Face Trainer", hugging_face, 50)]
     for validates in (False, True):
         how = "with" if validates else "without"
         for name, loop, epochs in loops:
             timed(loop, 3, validates, True)  # for the imports
             fits = {str(saves): partial(timed, loop, epochs // scale, validates, saves) for saves in (False, True)}
-            found = interleaved(fits, setting.repeats(7))
+            found = interleaved(fits, setting.repeats(15))
             bare, saving = ([seconds for seconds, _ in found[key]] for key in fits)
             ratio, each = paired(saving, bare), Spread.of(bare).median / (epochs // scale)
             rows.append(

@@ -33,6 +33,7 @@ def paused_and_resumed():
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR
         with suppress(Exception if pause else ()):
             run = trainer.fit(loader(44), batches(seed=1), epochs=2, schedule=schedule)
+    folder.cleanup()
     return learned(trainer), [(each.name, str(each.status)) for each in run.preflight]
 
 

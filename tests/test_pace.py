@@ -34,16 +34,16 @@ def script(folder, *callbacks):
 
 def test_superseded_writes_are_skipped_and_the_best_and_last_are_on_disk(tmp_path, written):
     (expected, _), (run, _), stored = script(None), script(tmp_path), load_run(tmp_path)
-    assert written == [*FIRST, 12, EPOCHS] and stored.history == run.history
+    assert written == [*FIRST, 12, EPOCHS, EPOCHS] and run.last["scores"] and stored.history == run.history
     for name in ("best", "last"):
         assert_same(getattr(stored, name)["model"], getattr(expected, name)["model"])
 
 
 def test_a_held_best_is_written_as_soon_as_that_is_affordable(tmp_path, written, monkeypatch):
     now = []
-    monkeypatch.setattr(disk.DiskCheckpoints, "is_affordable", lambda _: now[-1] in (10, 15, 20))
-    script(tmp_path, DebugCallback("on_valid_end", lambda state: now.append(state.step)))
-    assert written == [10, 12, 20, EPOCHS]
+    monkeypatch.setattr(disk.DiskCheckpoints, "is_affordable", lambda _: now.pop() in (10, 15, 20) if now else False)
+    script(tmp_path, DebugCallback("on_valid_end", lambda state: now.__setitem__(slice(None), [state.step])))
+    assert written == [10, 12, 20, EPOCHS, EPOCHS]
 
 
 def test_a_failure_keeps_the_held_best_and_resumes_exactly(tmp_path, written):

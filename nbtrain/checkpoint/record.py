@@ -24,7 +24,7 @@ from .pace import WritePace
 from .shapes import misfit, parsed
 from .storage import BadFileError
 from ..core.callback import EVERYTHING, Callback, Order
-from ..core.history import History, Series
+from ..core.history import History, Series, points_from
 from ..core.state import State
 
 # %% auto #0
@@ -106,14 +106,14 @@ class Recorder(Callback):
         if not self._is_described and state.status == "running":
             self.describe(state)
         is_first, written, history = self._written is None, self._written or {}, state.history
-        rows: list[Any] = [_HEADER] if is_first else []
+        lines = [_csv([_HEADER])] if is_first else []
         for key, series in history.items():
-            start, text = written.get(key, 0), _as_text(key)
-            rows += [(step, text, value) for step, value in zip(series.steps[start:], series.values[start:])]
-        self._put("history.csv", _csv(rows), is_first)
+            start, cell = written.get(key, 0), _csv([(0, _as_text(key))])[2:-2].replace(b"%", b"%%")
+            lines += map((b"%%d,%s,%%r\r\n" % cell).__mod__, zip(series.steps[start:], series.values[start:]))
+        self._put("history.csv", b"".join(lines), is_first)
         events = "".join(json.dumps(event) + "\n" for event in state.events[self._events :])
         self._put("events.jsonl", events.encode(), is_first)
-        points = [history.point(index) for index in range(self._points, len(history.get("step", ())))]
+        points = points_from(history, self._points)
         columns = list(dict.fromkeys([*self._columns, "epoch", "step", *(key for row in points for key in row)]))
         is_wider = columns != self._columns
         self._put(

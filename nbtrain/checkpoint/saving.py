@@ -165,10 +165,24 @@ class _Saving(Callback):
         finally:
             self.store.close(state.world.is_broken)
 
-# %% ../../nbs/checkpoint/saving.ipynb #8105353b
+# %% ../../nbs/checkpoint/saving.ipynb #1c0a0878
 _LONG_EPOCH = 60.0  # seconds
 
 
+class _Skipping:
+    def __init__(self, store: DiskCheckpoints) -> None:
+        self.store, self._step, self._time, self._was_long = store, -1, time.monotonic(), False
+
+    def is_due(self, state: State) -> bool:
+        if state.step != self._step:
+            before, self._step, self._time = self._time, state.step, time.monotonic()
+            self._was_long = self._time - before >= _LONG_EPOCH
+        return self._was_long or (state.progress or 0) >= 1 or state.reason is not None
+
+    def skips(self, state: State) -> bool:
+        return not (self.is_due(state) or self.store.is_affordable())
+
+# %% ../../nbs/checkpoint/saving.ipynb #8105353b
 class Checkpoints(_Saving):
     "Saves the fit into the trainer's `dir`."
 
@@ -196,7 +210,8 @@ class Checkpoints(_Saving):
         "Settle the policies for one fit."
         policies = [Last(2), *([monitor] if monitor else [])] if self.keep is None else self.keep
         self.policies = [each.directed(directions) if isinstance(each, Best) else each for each in policies]
-        self.has_final, self._last_ranked, self._validated = False, None, time.monotonic()
+        self.has_final, self._last_ranked = False, None
+        self._skipping: _Skipping | None = None
 
     def watches(self) -> Iterator[str]:
         yield from self.when.watches()
@@ -205,6 +220,7 @@ class Checkpoints(_Saving):
     def on_train_begin(self, state: State) -> None:
         self.when.start(state)
         if isinstance(self.store, DiskCheckpoints):  # now, rather than at the first save
+            self._skipping = _Skipping(self.store) if self.after_each_validation and self.keep is None else None
             encode(self._contents())
             metrics = {name: each for name, each in self.source.step.tally.metrics.items() if is_object(each)}
             encode({name: metric_state(each) for name, each in metrics.items()}, "metrics")
@@ -239,17 +255,15 @@ class Checkpoints(_Saving):
         has_validated = hook != "on_batch_end" and state.lifecycle.validated_at == state.step
         if not (is_asked or has_validated):
             return
+        if not (is_asked or state.validates or state.world.size > 1) and self._skipping and self._skipping.skips(state):
+            return  # it cannot be the best, and a full-batch fit comes here at each step
         entry = _entry(state, _scores(state, self.policies))
         ranked_now = (state.step, repr(entry.scores))
         is_new, self._last_ranked = ranked_now != self._last_ranked, ranked_now
-        is_saved = not is_new and self.store.entries and self.store.entries[-1].step == state.step
-        action = (
-            ("release" if is_asked else "")
-            if is_saved
-            else "save"
-            if is_asked
-            else self._after_validation(entry, is_new)
-        )
+        if not is_new and self.store.entries and self.store.entries[-1].step == state.step:
+            action = "release" if is_asked else ""
+        else:
+            action = "save" if is_asked else self._after_validation(state, entry)
         action, entry = state.world.gather("deciding to save", (action, entry))[0]
         store = self.store
         if action == "hold" and isinstance(store, DiskCheckpoints):
@@ -264,19 +278,14 @@ class Checkpoints(_Saving):
             with store.pace.spending() if isinstance(store, DiskCheckpoints) else nullcontext():
                 self._save(state, entry)
 
-    def _after_validation(self, entry: Entry, is_new: bool) -> str:
+    def _after_validation(self, state: State, entry: Entry) -> str:
         "Whether to `save` this point, to `hold` it in memory, to `release` the one that is held, or none of those."
-        store, is_best = self.store, _is_among_best(entry, self.store, self.policies)
-        if not (self.after_each_validation and self.keep is None and isinstance(store, DiskCheckpoints)):
-            return "save" if self.after_each_validation or is_best else ""
-        if not is_new:
-            return ""
-        before, self._validated = self._validated, time.monotonic()
-        if self._validated - before >= _LONG_EPOCH:
-            return "save"
-        if not store.is_affordable():
-            return "hold" if is_best else ""
-        return "release" if store.is_holding and not is_best else "save"
+        is_best, skipping = _is_among_best(entry, self.store, self.policies), self._skipping
+        if not self.after_each_validation or (skipping and skipping.skips(state)):
+            return ("hold" if skipping else "save") if is_best else ""
+        return (
+            "release" if skipping and skipping.store.is_holding and not (is_best or skipping.is_due(state)) else "save"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return self.when.state_dict()

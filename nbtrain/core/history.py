@@ -17,7 +17,7 @@ import torch
 from ..base.errors import suggest
 
 # %% auto #0
-__all__ = ['Series', 'History', 'for_reading', 'ranked']
+__all__ = ['Series', 'History', 'points_from', 'for_reading', 'ranked']
 
 # %% ../../nbs/core/history.ipynb #3423ae28
 class Series(Sequence[float]):
@@ -106,7 +106,7 @@ class History(Mapping[str, Series]):
 
     def points(self) -> list[dict[str, float]]:
         "A row for each point."
-        return [self.point(index) for index in range(len(self.get("step", ())))]
+        return points_from(self, 0)
 
     def state_dict(self) -> dict[str, Any]:
         return {key: _packed(series) for key, series in self.items()}
@@ -118,6 +118,23 @@ class History(Mapping[str, Series]):
             steps = saved["steps"].numpy() if "steps" in saved else saved["first"] + np.arange(len(values), dtype="q")
             series.steps.frombytes(steps.tobytes())
             series.values.frombytes(values.tobytes())
+
+
+def points_from(history: History, start: int) -> list[dict[str, float]]:
+    "The points from number `start` on."
+    steps = history["step"].steps[start:] if "step" in history else array("q")
+    columns = {
+        key: each for key, each in history.items() if key not in ("epoch", "step") and not key.startswith("step/")
+    }
+    if (
+        not steps
+        or any(each.steps[-len(steps) :] != steps for each in columns.values())
+        or len(set(steps)) < len(steps)
+    ):
+        return [history.point(start + index) for index in range(len(steps))]
+    # The usual case, in which each key has a value at each point, needs no search.
+    keys, values = ["epoch", "step", *columns], (each.values[-len(steps) :] for each in columns.values())
+    return [dict(zip(keys, row)) for row in zip(map(int, history["epoch"].values[start:]), steps, *values)]
 
 
 def _packed(series: Series) -> dict[str, Any]:
