@@ -51,6 +51,7 @@ website:
               - checkpoint/index.ipynb
               - checkpoint/saving.ipynb
               - core/retention.ipynb
+              - checkpoint/loading.ipynb
               - checkpoint/files.ipynb
               - checkpoint/savers.ipynb
               - checkpoint/format.ipynb

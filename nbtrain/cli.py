@@ -19,8 +19,9 @@ from fastcore.script import anno_parser
 import nbtrain.demo
 from .base.errors import CheckpointError, ConfigError, TrainingError, counted, inert, suggest
 from .checkpoint import storage
-from .checkpoint.files import as_given, export_safetensors, load_checkpoint, natural_order, read, seal_of
+from .checkpoint.files import as_given, natural_order, read, seal_of
 from .checkpoint.ledger import Ledger
+from .checkpoint.loading import export_safetensors, load_checkpoint
 from .checkpoint.remote import StoreError, is_remote
 from .checkpoint.run_store import RunStore
 from .fit.comparison import Comparison

@@ -210,6 +210,12 @@ def test_a_store_that_stays_down_is_an_error_and_nothing_is_lost(url, store, exp
     main(["verify", url])
 
 
+def test_a_lease_that_could_not_be_given_back_and_an_odd_name_stop_nothing(url, monkeypatch, expected):
+    monkeypatch.setattr(lease.Lease, "_renew", lambda *_: None)
+    monkeypatch.setattr(lease, "BEAT", 1e6)
+    assert_same(script(f"{url}/lr[1]"), expected)
+
+
 def test_a_second_writer_is_refused(url, monkeypatch, cache):
     def intrude(state):
         assert load_run(url).status == "running" if "fit-001/run.json" in names(url) else True

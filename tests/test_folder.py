@@ -59,6 +59,33 @@ def test_overwrite_waits_for_a_step(tmp_path, callback, error):
     assert (load_run(tmp_path).id, load_run(tmp_path).last["step"]) == (run.id, 15)
 
 
+def test_a_step_that_was_skipped_overwrites_nothing(tmp_path):
+    fit(tmp_path)
+    before, batch = contents(tmp_path), (torch.full((4, 4), torch.nan), torch.zeros(4, dtype=torch.long))
+    make_trainer(dir=tmp_path, overwrite=True, on_nonfinite="skip", preflight=False).fit([batch], steps=2)
+    assert contents(tmp_path) == before
+
+
+def test_a_paused_fits_missing_best_is_not_passed_over(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, epochs=3, callbacks=[PauseAt(10, "on_valid_end")])
+    load_run(tmp_path).best.path.unlink()
+    with pytest.warns(UserWarning, match="lost its last checkpoint, of step 10"):
+        assert load_run(tmp_path).best.step == 10
+
+
+def test_older_weights_are_not_passed_off_as_the_last_and_a_finished_record_is_kept(tmp_path):
+    run = fit(tmp_path, epochs=2)
+    shutil.copytree(run.dir, tmp_path / "fit-001-backup")
+    assert load_checkpoint(tmp_path) == run.last
+    run.last.path.unlink()
+    with pytest.warns(UserWarning, match="step-00000010.ckpt is missing"):
+        assert load_checkpoint(tmp_path).step == 5
+    with pytest.warns(UserWarning, match="is missing"), pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, epochs=2, callbacks=[PauseAt(6)], resume=True)
+    assert (run.dir / "history.csv.finished").read_bytes() == (tmp_path / "fit-001-backup/history.csv").read_bytes()
+
+
 def test_overwrite_follows_no_link_and_spares_what_it_did_not_write(tmp_path):
     other, folder = fit(tmp_path / "other").dir, tmp_path / "run"
     trainer = make_trainer(dir=folder, preflight=False)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from crowd import both, net, rows, sgd_trainer, weights
@@ -20,6 +21,7 @@ from nbtrain import Checkpoints, ConfigError, DebugCallback, EarlyStopping, load
 from nbtrain.base.vault import checksum, origin_of
 from nbtrain.callbacks import EMA, Freeze
 from nbtrain.checkpoint import LIMITS, ModelCheckpointLoader, export_safetensors, storage
+from nbtrain.checkpoint.files import forget_latest
 from nbtrain.testing import same_weights
 
 WIDE = 600
@@ -104,6 +106,26 @@ def test_a_checkpoint_outlasts_the_unfreezing_of_its_base(tmp_path, where):
     assert same_weights(trainer.model, then)
 
 
+def test_a_script_that_goes_back_to_a_lean_checkpoint_can_be_run_again(tmp_path):
+    def script():
+        trainer = lean(tuned(frozen=False), dir=tmp_path, resume=True)
+        head = fit(trainer, 1, callbacks=[Freeze("0", "1")])
+        fit(trainer, 1), fit(trainer, 1, start=head.best)
+        return learned(trainer)
+
+    assert_same(script(), script())
+
+
+def test_a_sweep_keeps_one_copy_of_its_backbone_open():
+    def sweep():
+        return fit(make_trainer(tuned(), preflight=False), 1)
+
+    runs, before = [sweep()], psutil.Process().num_fds()
+    runs += [sweep() for _ in range(4)]
+    forget_latest()
+    assert psutil.Process().num_fds() <= before and torch.equal(runs[0].best["model"]["1.weight"], tuned()[1].weight)
+
+
 def test_the_default_file_is_whole_and_the_option_is_mentioned_once(tmp_path):
     trainer = make_trainer(tuned(), dir=tmp_path, preflight=False)
     with pytest.warns(UserWarning, match=r"Checkpoints\(frozen=False\)") as said:
@@ -118,13 +140,13 @@ def test_the_default_file_is_whole_and_the_option_is_mentioned_once(tmp_path):
 @pytest.mark.parametrize("has_room", [True, False])
 def test_snapshots_are_whole_and_apart_without_copies_of_what_is_frozen(monkeypatch, has_room):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**40 * has_room))
-    trainer = make_trainer(tuned(), preflight=False)
+    trainer = make_trainer(tuned(seed=7 + has_room), preflight=False)  # which no other test has in a vault
     first, second = fit(trainer, 1).last, fit(trainer, 1).last
     assert all(
         (each.size < 150_000) == bool(origin_of(each["model"]["1.weight"])) == has_room for each in (first, second)
     )
     first["model"]["1.weight"].zero_(), trainer.model[1].weight.data.zero_()
-    assert torch.equal(second["model"]["1.weight"], tuned()[1].weight)
+    assert torch.equal(second["model"]["1.weight"], tuned(seed=7 + has_room)[1].weight)
 
 
 def test_a_frozen_weight_that_moves_is_in_each_snapshot_as_it_was():

@@ -110,7 +110,10 @@ def looking(*things: Any, **what: bool) -> Iterator[None]:
         for thing in things:
             if isinstance(thing, nn.Module):
                 thing.eval()
-        yield
+        try:
+            yield
+        finally:  # inside autocast, the casts of weights that were made here would be used again, with no gradient
+            torch.clear_autocast_cache()
 
 # %% ../../nbs/base/preserve.ipynb #d14a3ebc
 @contextmanager

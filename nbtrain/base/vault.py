@@ -30,8 +30,8 @@ _CHUNK = 1024 * _ROW
 
 
 def _chunks(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
-    flat = tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
-    return flat.split(_CHUNK)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).split(_CHUNK)
 
 
 def _sums(chunk: torch.Tensor) -> torch.Tensor:
@@ -69,6 +69,7 @@ class Vault:
                     raise OSError("the temporary folder is full")
             self.checksums[name] = _described(tensor, sums)
             self.places[name] = start, tensor.nbytes, tensor.dtype, tensor.shape
+        self.size = self.file.tell()
 
 
 @dataclass

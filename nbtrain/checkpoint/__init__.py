@@ -8,7 +8,8 @@ __all__ = ['LIMITS', 'Best', 'Checkpoint', 'CheckpointLoader', 'CheckpointSaver'
            'export_safetensors', 'load_checkpoint', 'newest_match']
 
 # %% ../../nbs/checkpoint/index.ipynb #675b6fd2
-from .files import Checkpoint, export_safetensors, load_checkpoint
+from .files import Checkpoint
+from .loading import export_safetensors, load_checkpoint
 from .memory import LIMITS
 from nbtrain.checkpoint.savers import (
     CheckpointLoader,

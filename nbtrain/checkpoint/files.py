@@ -17,9 +17,9 @@ from typing import IO, Any
 
 import torch
 
-from ..base.errors import CheckpointError, causes, counted, headline, is_out_of_memory, warn
+from ..base.errors import CheckpointError, causes, headline, is_out_of_memory, warn
 from . import storage
-from .format import FROZEN, SHARDS, check_format, is_in_shards, is_lean, versioned
+from .format import SHARDS, check_format, is_in_shards, versioned
 from .plain import decode, encode
 from .remote import StoreError, is_remote, locate
 from .sharded import load_shards, verify_shards
@@ -27,7 +27,7 @@ from .storage import BadFileError
 
 # %% auto #0
 __all__ = ['save_into', 'write', 'seal_of', 'DamagedError', 'read', 'Checkpoint', 'Unsent', 'NotKept', 'Missing', 'forget_latest',
-           'natural_order', 'step_files', 'opened', 'newest_sound', 'as_given', 'load_checkpoint', 'export_safetensors']
+           'natural_order', 'step_files', 'opened', 'newest_sound', 'as_given']
 
 # %% ../../nbs/checkpoint/files.ipynb #6683b4ee
 _SEAL = re.compile(rb"\x16\x00nbtrain crc32 ([0-9a-f]{8})")  # the comment's length, then the comment
@@ -263,36 +263,3 @@ def as_given(path: Any) -> Path:
     "`locate`, but a relative path stays so."
     place = locate(path)
     return place if is_remote(place) or "://" in str(path) else Path(path).expanduser()
-
-
-def load_checkpoint(
-    path: str | os.PathLike[str],  # a `.ckpt` file, a trainer's `dir`, or any folder of checkpoints; or a URL of one
-) -> Checkpoint:
-    "Verify and read a checkpoint; for a folder, the newest sound one."
-    path = as_given(path)
-    if storage.is_folder(path):
-        steps = [file for folder in (path, *natural_order(storage.find(path, "fit-*"))) for file in step_files(folder)]
-        return newest_sound(steps or sorted(natural_order(storage.find(path, "*.ckpt")), key=storage.modified_at), path)
-    return opened(path)
-
-# %% ../../nbs/checkpoint/files.ipynb #901ae85f
-def export_safetensors(
-    checkpoint: Mapping[str, Any] | str | os.PathLike[str],  # a checkpoint, or where to load one from
-    path: str | os.PathLike[str],  # the file to write
-) -> Path:
-    "Write the model's weights and buffers as a safetensors file."
-    from safetensors.torch import save
-
-    state = checkpoint if isinstance(checkpoint, Mapping) else load_checkpoint(checkpoint)
-    weights = state.get("model")
-    if is_lean(state):
-        left = counted(len(state[FROZEN]), "frozen weight")
-        warn(f"This checkpoint leaves out {left}, so the file does too. Load it into the base model with strict=False.")
-    others = [name for name, value in (weights or {}).items() if not isinstance(value, torch.Tensor)]
-    if not weights or others:
-        what = f"{others[0]} is not a tensor" if others else "this checkpoint has no model"
-        raise CheckpointError(f"safetensors holds a model's tensors, and {what}.", as_given(path))
-    apart = {name: tensor.to_dense().clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()}
-    with storage.committing(as_given(path)) as file:
-        file.write(save(apart, {"format": "pt"}))
-    return as_given(path)

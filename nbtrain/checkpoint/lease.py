@@ -29,6 +29,7 @@ __all__ = ['BEAT', 'EXPIRY', 'TakenOverError', 'read_lease', 'seems_held', 'Leas
 BEAT, EXPIRY = 5.0, 60.0  # seconds
 _SHAPE = {"holder": str, "writer": str, "machine": str, "process": [(int, float)], "time": (float, int)}
 _FREE = {"holder": "", "writer": "", "machine": "", "process": [], "time": 0}
+_ended: set[str] = set()  # this process's tokens, since the store may not have heard
 
 
 class TakenOverError(CheckpointError):
@@ -53,7 +54,7 @@ def read_lease(folder: Path) -> dict[str, Any]:
 
 
 def seems_held(lease: dict[str, Any]) -> bool:
-    if not lease["holder"] or abs(time.time() - lease["time"]) > EXPIRY:
+    if not lease["holder"] or lease["holder"] in _ended or abs(time.time() - lease["time"]) > EXPIRY:
         return False
     is_here = lease["machine"] == _machine() and lease["process"]
     return not is_here or _process(int(lease["process"][0])) == lease["process"]
@@ -67,8 +68,6 @@ class Lease:
         self.folder, self.token, found = folder, uuid.uuid4().hex, read_lease(folder)
         deadline = time.monotonic() + 2.5 * BEAT
         while found["holder"] != own and seems_held(found) and time.monotonic() < deadline:
-            if found["machine"] == _machine():
-                raise storage.in_use(folder)
             time.sleep(BEAT / 10)
             before, found = found, read_lease(folder)
             if found["holder"] and found != before:
@@ -118,4 +117,5 @@ class Lease:
 
     def end(self) -> None:
         self._done.set()
+        _ended.add(self.token)
         self._renew("")

@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from ..base.copies import Copier, Shared, map_tensors
 from ..base.errors import CheckpointError, warn
-from ..base.vault import origin_of
+from ..base.vault import Vault, VaultView, origin_of
 from . import storage
 from .disk import copied
 from .files import Checkpoint, save_into
@@ -50,7 +50,9 @@ class Snapshot(Checkpoint):
         _wait_for_room()
         make_room(for_another=True)
         _wait_for_room()
-        self._state = versioned(copied(Copier(), state, shared))
+        # A mapping holds a file open, so the vault's tensors are only named until someone looks.
+        self._vaulted: dict[int, tuple[Vault, str]] = {}
+        self._held: Any = map_tensors(self._named, versioned(copied(Copier(), state, shared)))
         self.size = sum(tensor.numel() * tensor.element_size() for tensor in self._tensors().values())
         self._file: storage.TemporaryFile | None = None
         self._stays = False  # in memory, since it could not be spilled
@@ -59,16 +61,22 @@ class Snapshot(Checkpoint):
 
     def __reduce__(self) -> Any:  # its file, if it has one, ends with this process
         _wait_for_room()
-        return (Snapshot, (self.load(),)) if self._state or self._file else (_dropped, (self.step, self.epoch))
+        return (Snapshot, (self.load(),)) if self._held or self._file else (_dropped, (self.step, self.epoch))
 
     def load(self) -> dict[str, Any]:
         _wait_for_room()
-        return super().load()
+        return self._held if self._held is not None and not self._vaulted else super().load()
+
+    def _named(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (origin := origin_of(tensor)) is None:
+            return tensor
+        self._vaulted[id(name := torch.empty(0, device="meta"))] = origin.vault, origin.name
+        return name
 
     def _tensors(self) -> dict[int, torch.Tensor]:
         "Those that take memory."
         found: dict[int, torch.Tensor] = {}
-        map_tensors(lambda each: is_lazy(each) or origin_of(each) or found.setdefault(id(each), each), self._state)
+        map_tensors(lambda each: is_lazy(each) or each.is_meta or found.setdefault(id(each), each), self._held)
         return found
 
     def _spill(self) -> None:
@@ -80,22 +88,26 @@ class Snapshot(Checkpoint):
             self._stays = True
             _failures.append(f"The snapshot of step {self.step} stays in memory, since the disk refused it: {error}")
             return
-        self._rest = map_tensors(lambda each: torch.tensor(id(each)) if id(each) in tensors else each, self._state)
-        self._state = None
+        self._rest: Any = map_tensors(lambda each: torch.tensor(id(each)) if id(each) in tensors else each, self._held)
+        self._held = None
 
     def _drop(self) -> None:
         if self._file:
             self._file.remove()
-        self._file = self._rest = self._state = None
+        self._file, self._rest, self._held, self._vaulted = None, None, None, {}
 
     def _fetch(self) -> dict[str, Any]:
+        state, view = self._held or self._spilled(), VaultView()
+        return map_tensors(lambda each: view(*self._vaulted[id(each)]) if id(each) in self._vaulted else each, state)
+
+    def _spilled(self) -> dict[str, Any]:
         if self._file is None or not storage.exists(self._file.path):
             raise CheckpointError(
                 f"The snapshot of step {self.step} was dropped to make room. To keep every fit's, give the trainer a "
                 "dir=, or raise nbtrain.checkpoint.LIMITS."
             )
         tensors = torch.load(self._file.path, weights_only=True)
-        return map_tensors(lambda key: key if is_lazy(key) or key.ndim else tensors[int(key)], self._rest)
+        return map_tensors(lambda key: key if is_lazy(key) or key.is_meta else tensors[int(key)], self._rest)
 
 # %% ../../nbs/checkpoint/memory.ipynb #df6d832a
 def _write(tensors: dict[int, torch.Tensor], file: IO[bytes]) -> None:
@@ -105,24 +117,28 @@ def _write(tensors: dict[int, torch.Tensor], file: IO[bytes]) -> None:
 
 def _dropped(step: int, epoch: int) -> Snapshot:
     snapshot = Snapshot({"step": step, "epoch": epoch})
-    snapshot._state = None
+    snapshot._held = None
     return snapshot
 
 
 def _moves(for_another: bool) -> list[Callable[[], None]]:
     moves: list[Callable[[], None]] = []
     in_memory = earlier = on_disk = 0
+    seen: set[Vault] = set()
     for age, snapshot in enumerate(reversed(list(_snapshots.values()))):
         more = snapshot.size if age or for_another else 0
-        fits = in_memory + snapshot.size <= LIMITS.memory and earlier + more <= LIMITS.earlier
-        if snapshot._state is not None and (fits or snapshot._stays):
+        fits = snapshot._stays or (in_memory + snapshot.size <= LIMITS.memory and earlier + more <= LIMITS.earlier)
+        is_spilled = bool(snapshot._file) or (snapshot._held is not None and not fits)
+        vaults = {vault for vault, _ in snapshot._vaulted.values()} - seen
+        on_disk += snapshot.size * is_spilled + sum(vault.size for vault in vaults)
+        if (is_spilled or vaults) and on_disk > LIMITS.disk and age >= 4:
+            moves.append(snapshot._drop)
+            continue
+        seen |= vaults
+        if is_spilled and not snapshot._file:
+            moves.append(snapshot._spill)
+        elif snapshot._held is not None:
             in_memory, earlier = in_memory + snapshot.size, earlier + more
-        elif snapshot._state is not None or snapshot._file:
-            on_disk += snapshot.size
-            if on_disk > LIMITS.disk and age >= 4:
-                moves.append(snapshot._drop)
-            elif not snapshot._file:
-                moves.append(snapshot._spill)
     return moves
 
 

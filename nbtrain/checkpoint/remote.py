@@ -20,8 +20,8 @@ from urllib.parse import unquote
 from ..base.errors import CheckpointError, ConfigError, headline, without_password
 
 # %% auto #0
-__all__ = ['PAUSES', 'is_remote', 'is_place', 'locate', 'hurried', 'StoreError', 'ask', 'info', 'children', 'download', 'upload',
-           'delete']
+__all__ = ['PAUSES', 'is_remote', 'is_place', 'locate', 'hurried', 'StoreError', 'ask', 'info', 'children', 'download', 'move',
+           'upload', 'delete']
 
 # %% ../../nbs/checkpoint/remote.ipynb #481c8bdb
 _URL = re.compile(r"(?:[a-zA-Z][\w+.-]+::)*([a-zA-Z][\w+.-]+)://")
@@ -147,18 +147,28 @@ def download(path: Any, local: Path) -> None:
     ask(path, lambda fs, name: fs.get_file(name, str(local)))
 
 # %% ../../nbs/checkpoint/remote.ipynb #5cefd3f4
+def move(fs: Any, old: str, new: str) -> None:
+    from fsspec import AbstractFileSystem
+
+    if type(fs).mv is AbstractFileSystem.mv:  # which would take a name such as lr[1] for a pattern
+        fs.cp_file(old, new)
+        fs.rm_file(old)
+    else:
+        fs.mv(old, new)
+
+
 def upload(local: Path, path: Any) -> None:
     def put(fs: Any, name: str) -> None:
         if fs.async_impl and not hasattr(fs, "fs"):  # the object stores, unless they are wrapped
             return fs.put_file(str(local), name)
         fs.makedirs(path.parent.path, exist_ok=True)
         fs.put_file(str(local), partial.path)
-        return fs.mv(partial.path, name)
+        return move(fs, partial.path, name)
 
     partial = path.with_name(f".{uuid.uuid5(uuid.NAMESPACE_URL, path.name).hex[:8]}.partial")  # a retry replaces it
     ask(path, put, "write")
 
 
-def delete(path: Any, recursive: bool = False) -> None:
+def delete(path: Any) -> None:
     if info(path) is not None:
-        ask(path, lambda fs, name: fs.rm(name, recursive=True) if recursive else fs.rm_file(name), "delete")
+        ask(path, lambda fs, name: fs.rm_file(name), "delete")

@@ -14,10 +14,11 @@ from typing import Any
 from ..base.errors import CheckpointError, ConfigError, listed, warn
 from ..base.world import World
 from . import storage
-from .files import Checkpoint, natural_order, newest_sound, seal_of, step_files
+from .files import Checkpoint, newest_sound, seal_of, step_files
 from .format import is_of_a_fit, unpack
 from .lease import read_lease, seems_held
 from .ledger import LEDGER, Ledger
+from .loading import warn_if_missing
 from .mirror import Uploader, local_copy_of
 from .record import RECORD_FILES, stored_fact
 from .remote import is_remote
@@ -45,9 +46,7 @@ def _check_belongs(fit: Path, checkpoint: Checkpoint) -> None:
     assert path is not None
     if not is_of_a_fit(checkpoint) or stored_fact(fit, "id") not in (None, unpack(checkpoint)["record"].get("id")):
         raise CheckpointError(f"{path} is not of the fit in {fit / 'run.json'}. Move one of them away.", path)
-    for newest in (fit / Path(entry.name).name for entry in _listed(fit)[-1:]):
-        if natural_order([path, newest])[-1] != path and not storage.find(fit, f"{newest.name}*"):
-            warn(f"{newest} is missing. Using the earlier {path.name} instead.")
+    warn_if_missing(fit, path)
 
 
 def newest_of(fit: Path, world: World, mesh: Any) -> Checkpoint | None:
@@ -78,6 +77,10 @@ def tidy(fit: Path, checkpoint: Checkpoint) -> None:
     if (path := checkpoint.path) is None:
         return
     files = step_files(fit)
+    if stored_fact(fit, "status") in ("finished", "stopped") and unpack(checkpoint)["progress"]["status"] == "running":
+        for record in (fit / name for name in RECORD_FILES if storage.exists(fit / name)):  # it will be written anew
+            with storage.committing(fit / f"{record.name}.finished") as file:
+                file.write(storage.contents(record))
     for damaged in files[files.index(path) + 1 :]:
         storage.set_aside(damaged, ".damaged")
     entries = [entry for entry in StoredFit(fit).entries if entry.name != path.name]
@@ -110,6 +113,7 @@ def _ours(fit: Path) -> list[Path]:
     found = [path for path in checkpoints if path.name in names or seal_of(path)]
     if found or _has_record(fit):
         found += storage.find(fit, "step-*.ckpt*.damaged")
+        found += [path for path in storage.find(fit, "*.finished") if path.stem in RECORD_FILES]
         found += [path for path in _named_as_ours(fit) if path not in checkpoints]
     return [path for path in found if not storage.is_link(path)]
 

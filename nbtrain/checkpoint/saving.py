@@ -238,6 +238,8 @@ class Checkpoints(_Saving):
         "Whether the folder is this fit's. A run that is to be overwritten goes once the fit has taken a step."
         runs = self._runs
         if runs and runs.is_stale and state.step > state.first_step:
+            if any(map(state.services.was_skipped, state.optimizers)):  # it has learned nothing yet
+                return False
             state.world.first("clearing the folder", runs.overwrite)
             runs.is_stale = False
         return not (runs and runs.is_stale)

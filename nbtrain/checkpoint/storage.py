@@ -200,7 +200,9 @@ def set_aside(path: Path, suffix: str) -> str:
     name = next(name for name in names if not (exists(path.with_name(name)) or is_link(path.with_name(name))))
     target: Any = path.with_name(name)
     with failing_as("rename", path):
-        remote.ask(path, lambda fs, old: fs.mv(old, target.path), "rename") if is_remote(path) else path.replace(target)
+        remote.ask(path, lambda fs, old: remote.move(fs, old, target.path), "rename") if is_remote(
+            path
+        ) else path.replace(target)
     return name
 
 
@@ -249,8 +251,10 @@ def remove_folder(folder: Path, if_empty: bool = False) -> None:
     "Remove `folder` as far as that is possible."
     with suppress(OSError):
         if is_remote(folder):
-            if not (if_empty and remote.children(folder)):
-                remote.delete(folder, recursive=True)
+            remove(*(folder / name for name in files_under(folder) if not if_empty))
+            with suppress(remote.StoreError), remote.hurried():  # most stores have no folders
+                if not remote.children(folder):
+                    remote.ask(folder, lambda fs, name: fs.rmdir(name), "delete")
         elif if_empty:
             folder.rmdir()
         elif not is_link(folder):

@@ -134,6 +134,15 @@ class StoredFit:
             own, fault = [], error.message
         return self._mended("events.jsonl", "events", own, len, fault)
 
+    @property
+    def saved_until(self) -> int:
+        "The step of the newest checkpoint that the fit is known to have had."
+        if self.facts["status"] in ("finished", "stopped"):
+            return max((series.steps[-1] for series in self.history.values()), default=-1)
+        with suppress(BadFileError):
+            return max((entry.step or 0 for entry in Ledger(self.folder / LEDGER).listed()), default=-1)
+        return -1
+
     @cached_property
     def entries(self) -> list[Entry]:
         "The checkpoints that exist, oldest first."

@@ -8,6 +8,7 @@ from __future__ import annotations
 import shutil
 import tempfile
 import threading
+import weakref
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -27,6 +28,8 @@ __all__ = ['LARGE', 'checksums', 'tensors_of', 'Frozen']
 
 # %% ../../nbs/engine/frozen.ipynb #fcd64003
 LARGE = 2**16  # bytes; a smaller tensor is cheaper to copy than to keep track of
+# By name and checksum, so that the trainers of a sweep share their backbone's.
+_vaults: weakref.WeakValueDictionary[tuple[str, str], Vault] = weakref.WeakValueDictionary()
 
 
 def _place(tensor: torch.Tensor) -> Any:
@@ -61,7 +64,7 @@ class Frozen:
         self.model, self.optimizers = model, list(optimizers)
         self.base: dict[str, str] | None = None  # checksums
         self.left_out: set[str] = set()  # of a file, so that their base values are needed to load it
-        self.was_mentioned = False
+        self.needs_base = self.was_mentioned = False
         self._kept: dict[str, Vault] = {}
         self._bases: dict[str, Vault] = {}
         self._tried: set[str] = set()
@@ -80,11 +83,12 @@ class Frozen:
         self._were_idle |= (names := set(map(bare_name, names)))  # `Freeze` lets go before the last save
         return tensors_of(model, self._were_idle if ever else names) if self._were_idle else {}
 
-    def note_base(self, even_sharded: bool) -> None:
-        "Take the model as it is now for the base, the first time that this is called."
+    def note_base(self, is_needed: bool) -> None:
+        "Take the model as it is now for the base, the first time. A sharded one is read only if that `is_needed`."
+        self.needs_base |= is_needed
         if self.base is None:
             tensors = tensors_of(self.model)
-            self.base = checksums(tensors) if even_sharded or not any(map(is_sharded, tensors.values())) else {}
+            self.base = checksums(tensors) if is_needed or not any(map(is_sharded, tensors.values())) else {}
 
     def untrained(self) -> dict[str, str]:
         "The checksums of the idle tensors that are as in the base."
@@ -102,14 +106,12 @@ class Frozen:
 
     def _store(self, tensors: dict[str, torch.Tensor], into: dict[str, Vault]) -> None:
         with suppress(OSError, RuntimeError):
-            known = checksums({name: each for name, each in tensors.items() if name in into})
-            new = {
-                name: each
-                for name, each in tensors.items()
-                if name not in known or known[name] != into[name].checksums[name]
-            }
+            known = {name: _vaults.get((name, each)) for name, each in checksums(tensors).items()}
+            into.update({name: vault for name, vault in known.items() if vault})
+            new = {name: tensors[name] for name, vault in known.items() if not vault}
             if new and shutil.disk_usage(tempfile.gettempdir()).free > 2 * sum(each.nbytes for each in new.values()):
-                into.update(dict.fromkeys(new, Vault(new)))
+                into.update(dict.fromkeys(new, vault := Vault(new)))
+                _vaults.update(dict.fromkeys(vault.checksums.items(), vault))
 
     def wait(self) -> None:
         if self._thread is not None:
@@ -146,16 +148,23 @@ class Frozen:
 
     def keep_bases(self, names: Collection[str]) -> None:
         "These tensors are about to be trained, and some file cannot be loaded without what they hold now."
-        self._store(
-            {name: each for name, each in tensors_of(self.model, names).items() if is_dense(each) and each.numel()},
-            self._bases,
-        )
+        tensors = tensors_of(self.model, {*names} - self._bases.keys())
+        self._store({name: each for name, each in tensors.items() if is_dense(each) and each.numel()}, self._bases)
         self.left_out -= set(names)
+
+    def before_loading(self, saved: Mapping[str, Any]) -> None:
+        "Keep what the model still has of the base, where the `saved` state will replace it."
+        if self.needs_base and self.base:
+            live = {name: each for name, each in tensors_of(self.model, self.base).items() if is_dense(each)}
+            other = {name: each for name, each in live.items() if name not in self._bases and is_dense(saved.get(name))}
+            other = {name: each for name, each in other.items() if _place(each) != _place(saved[name])}
+            kept = [name for name, each in checksums(other).items() if each == self.base[name]]
+            self.keep_bases([name for name in kept if checksum(saved[name]) != self.base[name]])
 
     def find(self, wanted: Mapping[str, str]) -> dict[str, torch.Tensor]:
         "Those of the tensors, `wanted` by name and checksum, that the model has or once had."
         live, view = tensors_of(self.model, wanted), VaultView()
         found = {name: live[name] for name, each in checksums(live).items() if each == wanted[name]}
-        self.left_out |= found.keys()
+        self.left_out, self.needs_base = self.left_out | found.keys(), True
         kept = {name: vault for name, vault in self._bases.items() if vault.checksums[name] == wanted.get(name)}
         return {name: view(vault, name) for name, vault in kept.items()} | found

@@ -157,6 +157,7 @@ class Learner:
     def load_weights(self, saved: Mapping[str, Any], rates: bool = False) -> None:
         "Load `weights`; with `rates`, also the optimizers' settings and the loss scale."
         self.check_fits(saved)
+        self.frozen.before_loading(saved["model"])
         self.shapes.load(saved["model"], saved.get("reshaped", {}))
         for name, updater in self.updaters.items():
             load_optimizer_state(updater.optimizer, self.model, saved["optimizers"][name], rates)

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from ..base.errors import ConfigError
-from ..checkpoint.files import load_checkpoint
 from ..checkpoint.format import is_of_a_fit
+from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.remote import is_place, locate
 from ..checkpoint.run_store import RunStore
 from ..engine.forward import Forward

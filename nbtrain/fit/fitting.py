@@ -125,7 +125,7 @@ class Fits:
         "Before anything is loaded or trained, since any later fit may ask for `frozen=False`."
         if self.store:
             savers = [each for each in flatten([self.setup.callbacks, callbacks]) if isinstance(each, Checkpoints)]
-            self.learner.frozen.note_base(even_sharded=any(not each.frozen for each in savers))
+            self.learner.frozen.note_base(is_needed=any(not each.frozen for each in savers))
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
         "Be as at `checkpoint`, but with its fit over: the base rates are back."
@@ -294,6 +294,6 @@ class Fitter(Fits):
             raise SystemExit(128 + signal.SIGTERM)
         if state.interrupted:
             advice = f"Go on with {state.plan.names.resume or RESUME}"
-            advice += ", or with resume=True in a new process" if state.dir else ""
+            advice += ", or with resume=True in a new process" if run.dir else ""
             raise short_interrupt(f"{run.name} {run.reason}. {advice if self.is_paused() else 'It had ended'}.", run)
         return run

@@ -130,26 +130,26 @@ def _best_validation(run: Run, monitor: Best, until: float) -> tuple[int, float]
     return next((pairs[index] for index in ranked([value for _, value in pairs], monitor.mode or "min")), None)
 
 
-def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool, is_saved: bool = False) -> list[str]:
-    "Set `run.last` and `run.best` from `stores`, and say what is lost. One that `is_saved` was saved as it ended."
+def find_checkpoints(run: Run, stores: Sequence[Store], keeps_best: bool, saved_until: int = -1) -> list[str]:
+    "Set `run.last` and `run.best` from `stores`, and say what is lost. It has had checkpoints `saved_until` a step."
     # Of two checkpoints of one step, the later store's is the later.
     held = sorted(((entry, store) for store in stores for entry in store.entries), key=lambda pair: pair[0].step or 0)
     run.last = held[-1][1].checkpoint(held[-1][0]) if held else None
     entries, faults, reached = [entry for entry, _ in held], [], (held[-1][0].step or 0) if held else -1
-    if is_saved and reached < (end := max((series.steps[-1] for series in run.history.values()), default=-1)):
-        faults.append(f"{run.dir} has lost its last checkpoint, of step {end}.")
+    if reached < saved_until:
+        faults.append(f"{run.dir} has lost its last checkpoint, of step {saved_until}.")
     if (monitor := run.monitor) is None:
         return faults
     winner = next(iter(monitor.wants(entries)), None)
     run.best = next((store.checkpoint(entry) for entry, store in held if entry is winner), None)
-    best = _best_validation(run, monitor, reached if keeps_best and not is_saved else float("inf"))
+    best = _best_validation(run, monitor, max(reached, saved_until) if keeps_best else float("inf"))
     if best is None or (keeps_best and best[0] in [entry.step for entry in entries]):
         return faults
     recorded = Entry("", best[0], scores={monitor.key: best[1]})
     rivals = sorted([*filter(None, [winner]), recorded], key=lambda entry: entry.step or 0)
     if monitor.wants(rivals)[0] is recorded:  # the record of a killed fit may be behind its checkpoints
         run.best = (Missing if keeps_best else NotKept)(None, best[0], None)
-        if keeps_best and not (faults and best[0] == end):
+        if keeps_best and not (faults and best[0] == saved_until):
             faults.append(f"{run.dir} has lost its best checkpoint, of step {best[0]}.")
     return faults
 
@@ -181,8 +181,8 @@ def read_run(folder: Path) -> tuple[Run, StoredFit]:
     run.monitor = facts["monitor"] and Best(facts["monitor"]["key"], mode=facts["monitor"]["mode"])
     if run.status == "running" and not is_running:
         run.status, run.reason = "interrupted", "its process ended without warning"
-    is_saved = facts["status"] in ("finished", "stopped")
-    lost = find_checkpoints(run, [DiskCheckpoints(folder, stored.entries)], facts["keeps_best"], is_saved)
+    saved_until = -1 if is_running else stored.saved_until
+    lost = find_checkpoints(run, [DiskCheckpoints(folder, stored.entries)], facts["keeps_best"], saved_until)
     stored.faults += [] if is_running else lost  # retention may have just taken a file
     return run, stored
 
