@@ -4,9 +4,11 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -16,7 +18,9 @@ from torch import nn
 from benchmarks.figures import Section, Spread, Target, interleaved, paired, table
 from benchmarks.hugging_face import hugging_face
 from benchmarks.setting import Setting
-from nbtrain import Trainer
+from nbtrain import Checkpoints, Trainer
+from nbtrain.checkpoint.disk import DiskCheckpoints
+from nbtrain.checkpoint.record import Recorder
 
 
 class Classifier(nn.Module):
@@ -61,6 +65,37 @@ def timed(loop: Callable[..., None], epochs: int, validates: bool, saves: bool) 
         return time.perf_counter() - start, (_written() - before) / 1e6
 
 
+def share_of_saving(epochs: int, validates: bool, saves: bool) -> float:
+    """The part of a fit's time that goes to the savers, the recorder and the writing thread."""
+    spent = [0.0]
+
+    def metered(method: Callable[..., Any], clock: Callable[[], float]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            start = clock()
+            try:
+                return method(*arguments)
+            finally:
+                spent[0] += clock() - start
+
+        return call
+
+    hooks = ("on_train_begin", "on_batch_end", "on_valid_end", "on_epoch_end", "on_train_end")
+    places: list[Any] = [(kind, hook, time.perf_counter) for kind in (Recorder, Checkpoints) for hook in hooks]
+    with ExitStack() as stack:
+        for kind, name, clock in [*places, (DiskCheckpoints, "_timed_write", time.thread_time)]:
+            stack.enter_context(mock.patch.object(kind, name, metered(getattr(kind, name), clock)))
+        seconds, _ = timed(ours, epochs, validates, saves)
+    return spent[0] / seconds
+
+
+def added_share(epochs: int, validates: bool, rounds: int) -> Spread:
+    """In percent. Without a folder there are savers too, for `run.best`."""
+    found = interleaved(
+        {str(saves): partial(share_of_saving, epochs, validates, saves) for saves in (False, True)}, rounds
+    )
+    return Spread.of(100 * (saving - bare) for bare, saving in zip(*found.values()))
+
+
 def short_epochs(setting: Setting) -> Section:
     """The cost of the default saving in a full-batch fit, on the CPU"""
     rows, targets, scale = [], [], 10 if setting.quick else 1
@@ -78,5 +113,7 @@ def short_epochs(setting: Setting) -> Section:
             )
             if loop is ours:
                 targets.append(Target.at_most(f"A full-batch fit {how} validation, `dir` against none", 1.05, ratio))
+                share = added_share(epochs // scale, validates, setting.repeats(3))
+                targets.append(Target.at_most("The same, the share of its time that saving adds", 5, share, "%", 0))
     header = ("Validation", "Loop", "Epochs", "An epoch, ms", "Saving against not", "Written, MB")
     return Section("Short epochs", table(header, rows), targets)

@@ -114,6 +114,10 @@ def test_a_script_that_goes_back_to_a_lean_checkpoint_can_be_run_again(tmp_path)
         return learned(trainer)
 
     assert_same(script(), script())
+    other = make_trainer(tuned())
+    for number in (0, 1, 0):
+        other.restore(load_run(tmp_path, number).last)
+    assert torch.equal(other.model[1].weight, tuned()[1].weight)
 
 
 def test_a_sweep_keeps_one_copy_of_its_backbone_open():

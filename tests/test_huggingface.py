@@ -197,3 +197,19 @@ def test_fine_tuning_with_recomputed_blocks(kind, blocks):
         return model.state_dict()
 
     assert_same(fit(Recompute(blocks)), fit())
+
+
+def test_the_first_step_in_mixed_precision_reaches_every_parameter():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def look(state):
+        missing.extend(name for name, each in state.model.named_parameters() if each.grad is None)
+
+    missing, tokens = [], torch.arange(16).view(2, 8)
+    model = GPT2LMHeadModel(
+        GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    )
+    trainer = make_trainer(
+        model, None, precision="bf16", preflight=False, callbacks=[DebugCallback("after_backward", look)]
+    )
+    assert trainer.fit([{"input_ids": tokens, "labels": tokens}], steps=1).status == "finished" and not missing

@@ -166,5 +166,6 @@ class Frozen:
         live, view = tensors_of(self.model, wanted), VaultView()
         found = {name: live[name] for name, each in checksums(live).items() if each == wanted[name]}
         self.left_out, self.needs_base = self.left_out | found.keys(), True
+        self.base = {name: wanted[name] for name in found} | (self.base or {})
         kept = {name: vault for name, vault in self._bases.items() if vault.checksums[name] == wanted.get(name)}
         return {name: view(vault, name) for name, vault in kept.items()} | found
