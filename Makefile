@@ -14,7 +14,7 @@ test: .venv/.dev .venv/floors
 	$(PYTEST) $(ARGS)
 
 # What every fit relies on, in whole files and folders, so that a test that is added to one is in.
-CORE_TESTS := resume invariants trainer guard protocol checkpoints stored_runs released signals phases errors public_face
+CORE_TESTS := resume invariants trainer guard protocol checkpoints folder stored_runs released signals phases errors public_face
 CORE_NOTEBOOKS := base core data engine checkpoint fit
 
 quick: .venv/.dev
