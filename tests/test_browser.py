@@ -275,7 +275,8 @@ def test_fits_are_paused_resumed_saved_and_lost(tmp_path):
         (tmp_path / "enough").unlink()
         changes(expect, lost := lab.run(4))
         psutil.Process(int((tmp_path / "pid").read_text())).kill()  # as when it runs out of memory
-        lab.page.locator(".jp-Dialog button.jp-mod-accept").click()
+        dialog = lab.page.locator(".jp-Dialog button.jp-mod-accept")  # JupyterLab does not always show it
+        lab.page.add_locator_handler(dialog, lambda button: button.click())
         expect(lost.locator(".tag:visible")).to_contain_text(["last seen"])
         expect(lost.get_by_text("steps/s")).to_be_hidden()
         lab.shoot("lost", 4)
