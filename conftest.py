@@ -17,7 +17,15 @@ FLAGS = SETTINGS.get("notebook_tests", "flags").split()
 ENVIRONMENT = {"NBTRAIN_SMALL": "1"}  # tutorials run at their small size
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help='train on this device: "sim" for the simulated one, or one such as "cuda"')
+
+
 def pytest_configure(config):
+    if device := config.getoption("device"):
+        os.environ["NBTRAIN_TEST_DEVICE"] = device
+    if device == "sim" and not config.getoption("numprocesses", None):
+        import simdevice  # noqa: F401 (it cannot be undone, so it gets a pytest of its own)
     os.environ["HF_HUB_OFFLINE"] = "1"  # read on import, and torchmetrics imports transformers
     if config.getoption("numprocesses", None):  # before xdist's workers start, so that they share it
         fork_server.start()
@@ -45,6 +53,17 @@ def is_available(flag):
     from forking import SHARDS_ON_CPU
 
     return {"cuda": torch.cuda.is_available, "fsdp": lambda: SHARDS_ON_CPU}[flag]()
+
+
+def pytest_ignore_collect(collection_path):
+    is_for_a_device = collection_path == Path(__file__).parent / "tests" / "device"
+    return True if is_for_a_device and os.environ.get("NBTRAIN_TEST_DEVICE", "cpu") == "cpu" else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("NBTRAIN_TEST_DEVICE", "cpu") != "cpu":
+        config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker("cpu_only")])
+        items[:] = [each for each in items if not each.get_closest_marker("cpu_only")]
 
 
 def pytest_collect_file(file_path, parent):

@@ -111,7 +111,9 @@ def _folder(text: str) -> Path:
 _BUDGETS = ("epochs", "steps", "minutes")
 STANDARD = {
     "seed": Option(None, "seeds Python, NumPy and torch, and the trainer", type=int, min=0, max=2**64 - 1),
-    "device": Option("auto", "cpu, cuda, cuda:1, mps or auto", type=lambda text: int(text) if text.isdigit() else text),
+    "device": Option(
+        "auto", "cpu, cuda, cuda:1, mps, keep or auto", type=lambda text: int(text) if text.isdigit() else text
+    ),
     "epochs": Option(None, "the budget, in epochs", type=int, min=1),
     "steps": Option(None, "the budget, in optimizer steps", type=int, min=1),
     "minutes": Option(None, "the budget, in minutes", type=float, above=0),
@@ -239,7 +241,8 @@ def _resolved(options: Mapping[str, Option], given: Mapping[str, Any]) -> Argume
             if given.get(name):
                 raise ConfigError(f"{_flag(name)} is about a folder. Give one with --dir.")
             values[name] = False  # The script's default is for when there is a folder.
-    pick_device(values["device"])
+    if values["device"] != "keep":
+        pick_device(values["device"])
     return Arguments(**values)
 
 # %% ../nbs/script.ipynb #6e778ec1

@@ -13,13 +13,15 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from .base.accelerator import accelerator
+
 # %% auto #0
 __all__ = ['devices', 'raises', 'toy_data', 'toy_model', 'same_weights']
 
 # %% ../nbs/testing.ipynb #11b43be8
 def devices() -> list[torch.device]:
-    "The CPU, and CUDA if it is present."
-    return [torch.device("cpu"), *([torch.device("cuda", 0)] if torch.cuda.is_available() else [])]
+    "The CPU, and the accelerator if there is one."
+    return [torch.device("cpu"), *([torch.device(kind, 0)] if (kind := accelerator()) else [])]
 
 # %% ../nbs/testing.ipynb #e0bd9820
 @contextmanager

@@ -47,6 +47,8 @@ def serve(descriptor):
     with suppress(AttributeError, OSError):  # or gloo's thread preempts the holder of a lock, and then spins on it
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.disable()
+    if os.environ.get("NBTRAIN_TEST_DEVICE") == "sim":
+        importlib.import_module("simdevice")
     for name in PRELOADED:
         with suppress(ImportError):  # the test that needs it will say so
             importlib.import_module(name)

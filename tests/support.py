@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import gc
+import os
 import random
 
 import numpy as np
@@ -12,6 +13,8 @@ from nbtrain import Batches, Callback, Trainer
 from nbtrain.base.copies import clone
 from nbtrain.checkpoint.disk import DiskCheckpoints
 from nbtrain.testing import toy_data, toy_model
+
+DEVICE = os.environ.get("NBTRAIN_TEST_DEVICE", "cpu")  # see `pytest --device`
 
 
 class Augmented(Dataset):
@@ -50,7 +53,7 @@ def loader(rows=40, seed=0, **options):
 
 
 def make_trainer(model=None, loss=F.cross_entropy, *arguments, **options):
-    options = {"seed": 0, "device": "cpu", "progress": False, **options}
+    options = {"seed": 0, "device": DEVICE, "progress": False, **options}
     return Trainer(toy_model() if model is None else model, loss, *arguments, **options)
 
 
@@ -68,7 +71,8 @@ def seed_everything(seed):
 
 
 def streams():
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    on_device = None if DEVICE == "cpu" else torch.get_device_module(DEVICE).get_rng_state()
+    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state(), on_device
 
 
 def learned(trainer):
@@ -92,6 +96,6 @@ def assert_same(one, other, path=""):
         for index, (ours, theirs) in enumerate(zip(one, other)):
             assert_same(ours, theirs, f"{path}/{index}")
     elif isinstance(one, torch.Tensor | np.ndarray):
-        assert torch.equal(torch.as_tensor(one), torch.as_tensor(other)), path
+        assert torch.equal(torch.as_tensor(one).cpu(), torch.as_tensor(other).cpu()), path
     else:
         assert one == other, path

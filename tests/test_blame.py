@@ -144,7 +144,7 @@ def test_a_custom_backward():
 
 
 def test_a_nan_from_numpy():
-    model = around(lambda x: x + torch.from_numpy(np.where(x.detach().numpy() == 0, NAN, 0)).float())
+    model = around(lambda x: x + torch.from_numpy(np.where(x.numpy(force=True) == 0, NAN, 0)).float().to(x.device))
     assert blamed(failure(model, positive_data(0))) == ("1", [37])
 
 
@@ -241,7 +241,7 @@ def test_a_mask_is_not_blamed(additive):
 
 def test_a_module_that_gives_a_mask_is_not_blamed():
     mask = torch.tensor([1.0, 1, 1, 0])
-    model = nn.Sequential(Scale(), Apply(lambda x: x + mask.log()), Apply(lambda x: x.softmax(1)[:, :3]))
+    model = nn.Sequential(Scale(), Apply(lambda x: x + mask.log().to(x.device)), Apply(lambda x: x.softmax(1)[:, :3]))
     model.extend([Apply(torch.log), nn.Linear(3, 3)])
     assert blamed(failure(model, positive_data(-200))) == ("3", [37])
 
@@ -250,7 +250,7 @@ def test_a_target_that_is_masked():
     x, y = toy_data(48)
     y = y % 2
     y[5] = 2
-    model = nn.Sequential(toy_model(), Apply(lambda x: x.masked_fill(torch.arange(3) == 2, -INF)))
+    model = nn.Sequential(toy_model(), Apply(lambda x: x.masked_fill(torch.arange(3, device=x.device) == 2, -INF)))
     error = failure(model, (x, y))
     assert blamed(error) == ("loss", [5]) and "module 1" in str(error)
 
@@ -323,6 +323,7 @@ def test_a_mapping_without_indices():
     assert blamed(error) == ("target", []) and "for row 6" in str(error)
 
 
+@pytest.mark.cpu_only
 def test_sparse_gradients():
     model = nn.Sequential(nn.Embedding(48, 3, sparse=True), Apply(lambda x: x.abs().sqrt()))
     model[0].weight.data[17] = 0
@@ -408,6 +409,7 @@ def test_nothing_is_replayed_while_all_is_well():
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.cpu_only
 def test_a_bad_row_beside_a_sparse_adjacency():
     class Smoothing(nn.Linear):
         def forward(self, x, adjacency):

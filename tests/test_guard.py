@@ -229,7 +229,7 @@ def test_a_phase_that_fails_leaves_its_own_weights(bad):
 
 
 def test_the_guard_without_torchs_private_kernel(monkeypatch):
-    monkeypatch.setattr("nbtrain.base.compat._CHECK_MANY", None)
+    monkeypatch.setattr("nbtrain.engine.finite.check_all", None)
     with pytest.raises(NonFiniteError, match="gradient"):
         guarded().fit(batches(), steps=2, callbacks=[Spoil([1], nan_gradient)])
 
@@ -251,6 +251,7 @@ def test_a_gradient_that_no_loss_scale_cures_is_blamed_in_the_end():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.cpu_only
 def test_a_scripted_model():
     model = torch.jit.script(toy_model())
     with pytest.raises(NonFiniteError, match="for sample 3"):

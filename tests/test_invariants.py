@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Augmented, assert_same, batches, learned, loader, make_trainer, seed_everything, streams
+from support import DEVICE, Augmented, assert_same, batches, learned, loader, make_trainer, seed_everything, streams
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
 
@@ -54,15 +54,15 @@ LOADERS = {
 
 
 def plain_loop(data, epochs, clip=None, schedule=None, dtype=None):
-    model = toy_model()
+    model = toy_model().to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     scheduler = schedule(optimizer, epochs * len(data)) if schedule else None
-    scaler = torch.amp.GradScaler("cpu", enabled=dtype == torch.float16)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=dtype == torch.float16)
     seed_everything(0)
     for _ in range(epochs):
         for inputs, labels in data:
-            with torch.autocast("cpu", dtype, enabled=dtype is not None):
-                loss = F.cross_entropy(model(inputs), labels)
+            with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+                loss = F.cross_entropy(model(inputs.to(DEVICE)), labels.to(DEVICE))
             scaler.scale(loss).backward()
             if clip:
                 scaler.unscale_(optimizer)
@@ -116,7 +116,7 @@ def test_clipping_schedules_and_precision_are_the_plain_loops(precision, dtype):
 
 class Sampler(Callback):
     def on_valid_end(self, state):
-        state.model(torch.randn(4, 4))
+        state.model(torch.randn(4, 4, device=DEVICE))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_evaluate_and_predict_leave_everything(look):
     trainer = make_trainer(model, metrics={"acc": accuracy})
     trainer.fit(data, steps=3)
     model.body[3].eval()
-    model(torch.randn(4, 4)).sum().backward()
+    model(torch.randn(4, 4, device=DEVICE)).sum().backward()
 
     def everything():
         gradients = [parameter.grad.clone() for parameter in model.parameters()]

@@ -99,6 +99,7 @@ def test_findings():
     assert "very large in layer 0" in summary and "saturated in layer 1" in summary
 
 
+@pytest.mark.cpu_only
 def test_chosen_layers_and_outputs_that_are_not_one_tensor():
     class Model(nn.Module):
         def __init__(self):

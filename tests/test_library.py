@@ -7,13 +7,25 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import PauseAt, assert_same, batches, learned, make_trainer
+from support import DEVICE, PauseAt, assert_same, batches, learned, make_trainer
 from torch import nn
 from torch.optim import swa_utils
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from nbtrain import Best, Callback, ConfigError, DebugCallback, EarlyStopping, Every, NonFiniteError, cosine, load_run
+from nbtrain import (
+    Best,
+    Callback,
+    ConfigError,
+    DebugCallback,
+    EarlyStopping,
+    Every,
+    NonFiniteError,
+    cosine,
+    load_run,
+    testing,
+)
+from nbtrain.base.tree import to_device
 from nbtrain.callbacks import (
     EMA,
     SWA,
@@ -34,9 +46,13 @@ from nbtrain.callbacks import (
     WeightPenalty,
     freeze,
 )
-from nbtrain.testing import toy_data, toy_model
+from nbtrain.testing import toy_data
 
-DATA, VALID = list(batches(32, shuffle=False)), [toy_data(32, seed=1)]
+DATA, VALID = to_device((list(batches(32, shuffle=False)), [toy_data(32, seed=1)]), torch.device(DEVICE))
+
+
+def toy_model():
+    return testing.toy_model().to(DEVICE)
 
 
 def sgd(model):
@@ -83,7 +99,7 @@ def valid_loss(model):
 
 def simple():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 3))
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True), nn.Linear(8, 3)).to(DEVICE)
 
 
 class Stream:
@@ -173,6 +189,7 @@ def test_clipping_by_value_then_by_norm():
     same(fitted(ClipValue(0.05), clip=0.2), plain(before_step=clip))
 
 
+@pytest.mark.cpu_only
 def test_clipping_sparse_gradients():
     model = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
     trainer = make_trainer(model, None, torch.optim.SGD, lr=1.0, step=lambda model, batch: model(batch).sum())
@@ -235,7 +252,7 @@ def test_swa_refreshes_through_batch_hooks_and_spares_frozen_norms():
 
     model = nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4), nn.Linear(4, 3))
     fitted(SWA(0.5), Shift(), Freeze("1"), model=model)
-    torch.testing.assert_close(model[0].running_mean, toy_data(32)[0].mean(0) + 10)
+    torch.testing.assert_close(model[0].running_mean.cpu(), toy_data(32)[0].mean(0) + 10)
     same(model[1], nn.BatchNorm1d(4))
 
 

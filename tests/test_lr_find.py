@@ -103,7 +103,7 @@ def test_modes_gradients_and_the_folder_are_untouched_however_it_ends(error, tmp
             raise error
         return F.cross_entropy(model(batch[0]), batch[1])
 
-    model[0].weight.grad = gradient = torch.ones_like(model[0].weight)
+    model.to(DEVICE)[0].weight.grad = gradient = torch.ones_like(model[0].weight)
     trainer = Trainer(model, step=step, dir=tmp_path / "runs", progress=False)
     group, streams = trainer.optimizer.param_groups[0], torch.get_rng_state()
     if error:

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import PauseAt, assert_same, make_trainer, numbers
+from support import DEVICE, PauseAt, assert_same, make_trainer, numbers
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -21,16 +21,16 @@ from nbtrain.testing import toy_data, toy_model
 def gan(norm=nn.BatchNorm1d):
     torch.manual_seed(1)
     g = nn.Sequential(nn.Linear(2, 8), norm(8), nn.ReLU(), nn.Linear(8, 4))
-    return nn.ModuleDict({"g": g, "d": nn.Sequential(nn.Linear(4, 8), norm(8), nn.ReLU(), nn.Linear(8, 1))})
+    return nn.ModuleDict({"g": g, "d": nn.Sequential(nn.Linear(4, 8), norm(8), nn.ReLU(), nn.Linear(8, 1))}).to(DEVICE)
 
 
 def d_loss(model, real):  # not detached: its gradient reaches the generator too
-    fake = model.g(torch.randn(len(real), 2))
+    fake = model.g(torch.randn(len(real), 2, device=DEVICE))
     return F.softplus(-model.d(real)).mean() + F.softplus(model.d(fake)).mean()
 
 
 def g_loss(model, real):
-    return F.softplus(-model.d(model.g(torch.randn(len(real), 2)))).mean()
+    return F.softplus(-model.d(model.g(torch.randn(len(real), 2, device=DEVICE)))).mean()
 
 
 STEPS = {"d": d_loss, "g": g_loss}
@@ -64,15 +64,15 @@ def plain_loop(epochs=3, every=1, clips=None, cosine=False, dtype=None, after=la
     model, step, losses = gan(), 0, {"d": [], "g": []}
     optimizers, periods = optimizers_for(model), {"d": 1, "g": every}
     schedulers = {name: CosineAnnealingLR(optimizers[name], 5 * epochs // periods[name]) for name in STEPS if cosine}
-    scalers = {name: torch.amp.GradScaler("cpu", enabled=dtype == torch.float16) for name in STEPS}
+    scalers = {name: torch.amp.GradScaler(DEVICE, enabled=dtype == torch.float16) for name in STEPS}
     torch.manual_seed(0)
     for _ in range(epochs):
         for real in reals():
             step += 1
             for name in (name for name in STEPS if step % periods[name] == 0):
                 optimizers[name].zero_grad()
-                with torch.autocast("cpu", dtype, enabled=dtype is not None):
-                    loss = STEPS[name](model, real)
+                with torch.autocast(DEVICE, dtype, enabled=dtype is not None):
+                    loss = STEPS[name](model, real.to(DEVICE))
                 scalers[name].scale(loss).backward()
                 scalers[name].unscale_(optimizers[name])
                 if clips:
@@ -219,7 +219,7 @@ def test_a_failure_in_a_later_phase_is_not_resumed_silently():
 
 def test_metrics_and_the_monitor_go_by_phase():
     def judged(model, real):
-        return {"loss": d_loss(model, real), "outputs": model.d(real), "targets": torch.ones(len(real))}
+        return {"loss": d_loss(model, real), "outputs": model.d(real), "targets": torch.ones(len(real), device=DEVICE)}
 
     trainer = gan_trainer(steps={**STEPS, "d": judged}, metrics=[accuracy], monitor="valid/g/loss")
     run = trainer.fit(reals(), reals(16), epochs=3)

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from support import batches, loader, make_trainer, seed_everything
+from support import DEVICE, batches, loader, make_trainer, seed_everything
 from torch import nn
 from torch.utils import data as td
 
@@ -102,7 +102,10 @@ def annealed():
 
 def with_unlabelled():
     extra = itertools.cycle(toy_data(seed=3)[0].split(8))
-    return {"loss": None, "step": lambda m, b: F.cross_entropy(m(b[0]), b[1]) + m(next(extra)).square().mean()}
+    return {
+        "loss": None,
+        "step": lambda m, b: F.cross_entropy(m(b[0]), b[1]) + m(next(extra).to(DEVICE)).square().mean(),
+    }
 
 
 def lazy_model():
@@ -141,8 +144,8 @@ def test_weights_are_the_same_with_the_preflight_on_or_off(program, seed):
 
 
 def test_check_leaves_gradients_modes_and_the_optimizer_alone():
-    model = toy_model()
-    model(toy_data()[0]).sum().backward()
+    model = toy_model().to(DEVICE)
+    model(toy_data()[0].to(DEVICE)).sum().backward()
     model[3].eval()
     gradients, trainer = [p.grad.clone() for p in model.parameters()], make_trainer(model)
     trainer.optimizer.register_step_pre_hook(lambda *_: pytest.fail("the optimizer's hook ran"))
@@ -274,7 +277,7 @@ def test_checkpoints_that_will_not_fit(tmp_path, monkeypatch):
 
 def test_a_users_check_sees_the_fit_and_its_crash_stops_nothing_else():
     def sees(data, context):
-        context.model(next(iter(data))[0])  # in train mode, which moves BatchNorm's statistics
+        context.model(next(iter(data))[0].to(DEVICE))  # in train mode, which moves BatchNorm's statistics
         return (data, context.valid, context.optimizer, context.params) == (train, valid, trainer.optimizer, {"k": 1})
 
     checks = [PreflightCheck("crash", "custom", "", lambda *_: 1 / 0), PreflightCheck("sees", "custom", "", sees)]
@@ -415,6 +418,7 @@ class Smoothing(nn.Linear):
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.cpu_only
 def test_a_batch_with_a_sparse_tensor(layout):
     x, y = toy_data()
     graph = [(x, torch.eye(len(x)).to_sparse(layout=layout), y)]

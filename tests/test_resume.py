@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    DEVICE,
     Augmented,
     PauseAt,
     assert_same,
@@ -133,7 +134,7 @@ def hits(targets, classes):
     return (targets == classes).mean()
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40 if DEVICE == "cpu" else 8, derandomize=True, deadline=None, database=None)
 @given(
     kind=st.sampled_from(
         ["shuffled", "generator", "weighted", "own noise", "own sampler", "stream", "batches", "list"]
@@ -379,7 +380,7 @@ def test_hooks_extra_state_frozen_flags_and_outside_parameters_come_back(tmp_pat
             state.model[0].requires_grad_(state.epoch > 1)
 
     def script(folder, strike=None):
-        model, scale, seen = toy_model(), nn.Parameter(torch.ones(())), {"records": [], "stalls": []}
+        model, scale, seen = toy_model(), nn.Parameter(torch.ones((), device=DEVICE)), {"records": [], "stalls": []}
         hooks = [
             Hook(Lowest("step/loss") & Every(steps=2), lambda state: seen["records"].append(state.step)),
             Hook(NoImprovement("step/loss", 3), lambda state: seen["stalls"].append(state.step)),

@@ -26,13 +26,14 @@ from torch.overrides import has_torch_function_unary
 from torch.utils.data import DataLoader
 
 # %% auto #0
-__all__ = ['IS_PUBLIC_ONLY', 'BACKWARD_FRAME', 'copy_all', 'multiply_all', 'BATCH_NORMS', 'NORMS_WITH_STATISTICS', 'CONVOLUTIONS',
-           'DROPOUTS', 'CAN_DISPATCH', 'DispatchMode', 'run_backward', 'clear_gradients', 'step_optimizer',
-           'NonFiniteCheck', 'generator_memory', 'table_of', 'is_persistent', 'forward_hooks', 'versions_of',
-           'with_versions', 'bare_name', 'uncompiled', 'eagerly', 'version_of', 'was_rewritten', 'gradient_hooks',
-           'base_of', 'may_be_view', 'sparse_values', 'step_scheduler', 'closed_form', 'inner_schedulers',
-           'iterates_as_torch', 'without_workers', 'arguments_of', 'written_by', 'autograd_position', 'store_of',
-           'version_kept', 'load_alone', 'remove_hooks', 'can_drop_held_gradients', 'drop_held_gradients']
+__all__ = ['IS_PUBLIC_ONLY', 'BACKWARD_FRAME', 'copy_all', 'multiply_all', 'check_all', 'BATCH_NORMS', 'NORMS_WITH_STATISTICS',
+           'CONVOLUTIONS', 'DROPOUTS', 'CAN_DISPATCH', 'DispatchMode', 'run_backward', 'clear_gradients',
+           'has_its_own_step', 'step_optimizer', 'has_step_hooks', 'generator_memory', 'table_of', 'is_persistent',
+           'forward_hooks', 'versions_of', 'with_versions', 'bare_name', 'uncompiled', 'eagerly', 'version_of',
+           'was_rewritten', 'gradient_hooks', 'base_of', 'may_be_view', 'sparse_values', 'step_scheduler',
+           'closed_form', 'inner_schedulers', 'iterates_as_torch', 'without_workers', 'arguments_of', 'written_by',
+           'autograd_position', 'store_of', 'version_kept', 'load_alone', 'remove_hooks', 'can_drop_held_gradients',
+           'drop_held_gradients']
 
 # %% ../../nbs/base/compat.ipynb #f4c8c353
 IS_PUBLIC_ONLY = os.environ.get("NBTRAIN_PUBLIC_TORCH") == "1"
@@ -85,11 +86,14 @@ def _work_of(optimizer: Optimizer, group: dict[str, Any]) -> list[tuple[torch.Te
     return list(zip(*rows))
 
 # %% ../../nbs/base/compat.ipynb #4a7089f4
+def has_its_own_step(optimizer: Optimizer) -> bool:
+    "Whether nothing has replaced `step`. A scheduler's wrapper only notes the call, as `step_scheduler` does too."
+    return (own := vars(optimizer).get("step")) is None or hasattr(own, "_wrapped_by_lr_sched")
+
+
 def step_optimizer(optimizer: Optimizer) -> None:
     "`optimizer.step()`."
-    own = vars(optimizer).get("step")  # a scheduler's wrapper only notes the call, and `step_scheduler` does that too
-    is_torchs = type(optimizer) is AdamW and (own is None or hasattr(own, "_wrapped_by_lr_sched"))
-    if is_torchs and _KERNEL and optimizer.defaults["fused"]:
+    if type(optimizer) is AdamW and has_its_own_step(optimizer) and _KERNEL and optimizer.defaults["fused"]:
         _short_step(optimizer)
     else:
         optimizer.step()
@@ -111,27 +115,13 @@ def _short_step(optimizer: Any) -> None:
 # %% ../../nbs/base/compat.ipynb #d4498fff
 copy_all = _private(torch, "_foreach_copy_", lambda targets, sources: list(map(torch.Tensor.copy_, targets, sources)))
 multiply_all = _private(torch, "_foreach_mul_", lambda tensors, factor: [each.mul_(factor) for each in tensors])
-_CHECK_MANY = _private(torch, "_amp_foreach_non_finite_check_and_unscale_")
+check_all = _private(torch, "_amp_foreach_non_finite_check_and_unscale_")  # `None` if this torch has none
 
 
-class NonFiniteCheck:
-    "Tells whether any of some tensors is not finite, without making the host wait."
-
-    def __init__(self, device: torch.device) -> None:
-        self.zero, self.one = (torch.full((), value, dtype=torch.float32, device=device) for value in (0, 1))
-        self.device = self.one.device
-        self.usual = torch.float32 if _CHECK_MANY and device.type in ("cpu", "cuda") else None
-
-    def __call__(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        found, quick, device = self.zero.clone(), [], self.device
-        for tensor in tensors:
-            if tensor.dtype is self.usual and not tensor.is_sparse and tensor.device == device:
-                quick.append(tensor)
-            else:
-                found += ~(tensor.coalesce().values() if tensor.is_sparse else tensor).isfinite().all().to(device)
-        if quick:
-            _CHECK_MANY(quick, found, self.one)
-        return found
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    "Whether a hook may act at a step of `optimizer`. One that follows the steps of all optimizers only counts them."
+    tables = [_private(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post")]
+    return any(tables) or bool(_private(sys.modules[Optimizer.__module__], "_global_optimizer_pre_hooks", True))
 
 # %% ../../nbs/base/compat.ipynb #e7513113
 def generator_memory(generator: Any) -> ctypes.Array[ctypes.c_char]:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,14 @@ import torch
 from torch.nn.parameter import is_lazy
 
 # %% auto #0
-__all__ = ['ATOMS', 'Shared', 'map_tensors', 'Copier', 'clone']
+__all__ = ['ATOMS', 'Shared', 'map_tensors', 'Copier', 'clone', 'clone_in_place']
 
 # %% ../../nbs/base/copies.ipynb #5c840f05
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:
-    "A deep copy of `node`, with `function` applied to the tensors in its dicts, lists and tuples."
+    "A deep copy of `node`, with `function` applied to the tensors in its dicts, lists, tuples and deques."
     if type(node) in ATOMS:
         return node
     if isinstance(node, torch.Tensor):
@@ -33,6 +34,10 @@ def map_tensors(function: Callable[[torch.Tensor], Any], node: Any) -> Any:
     if type(node) in (list, tuple):
         plain = ATOMS.issuperset(map(type, node))
         return type(node)(node if plain else [map_tensors(function, value) for value in node])
+    if type(node) is deque:
+        return deque(map_tensors(function, list(node)), node.maxlen)
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return tuple.__new__(type(node), map_tensors(function, list(node)))
     return copy.deepcopy(node)
 
 # %% ../../nbs/base/copies.ipynb #037ab759
@@ -70,3 +75,8 @@ class Copier:
 def clone(state: Any) -> Any:
     "A copy of `state` on the CPU that shares nothing with it."
     return Copier()(state)
+
+
+def clone_in_place(state: Any) -> Any:
+    "`clone`, with each tensor on the device where it is."
+    return map_tensors(lambda each: copy.deepcopy(each) if is_lazy(each) else each.detach().clone(), state)

@@ -10,24 +10,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
+from .accelerator import CPU, accelerator, ask, sent, widest
 from .errors import ConfigError
 
 # %% auto #0
-__all__ = ['pick_device', 'read', 'peak_memory_mb']
+__all__ = ['pick_device', 'devices_in', 'stays', 'read', 'reset_peak_memory', 'peak_memory_mb']
 
 # %% ../../nbs/base/devices.ipynb #5add5d06
 def pick_device(device: str | int | torch.device = "auto") -> torch.device:
     "The device that `device` names, checked to be present."
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        device = accelerator() or "cpu"
     try:
-        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        chosen = torch.device(accelerator() or "cuda", device) if isinstance(device, int) else torch.device(device)
         backend = torch.get_device_module(chosen)
     except (RuntimeError, TypeError) as error:
-        raise ConfigError(f'device={device!r} is not a device to train on. Try "auto", "cpu" or "cuda:0".') from error
+        choices = '"auto", "cpu", "cuda:0" or "keep"'
+        raise ConfigError(f"device={device!r} is not a device to train on. Try {choices}.") from error
     if chosen.type == "cpu":
-        return torch.device("cpu")
+        return CPU
     present = backend.device_count() if backend.is_available() else 0
     if (chosen.index or 0) >= present:
         raise ConfigError(
@@ -36,22 +39,39 @@ def pick_device(device: str | int | torch.device = "auto") -> torch.device:
         )
     return torch.empty(0, device=chosen).device  # with its index, and with its random stream started
 
+# %% ../../nbs/base/devices.ipynb #1df4673a
+def devices_in(model: nn.Module) -> list[torch.device]:
+    "Where the parameters of `model` are, or if it has none its buffers, in their order."
+    tensors: list[torch.Tensor] = [*model.parameters()] or [*model.buffers()]
+    return list(dict.fromkeys(each.device for each in tensors if not each.is_meta)) or [CPU]
+
+
+def stays(model: nn.Module, device: Any) -> bool:
+    "Whether a trainer that is given this `device` leaves `model` where it is."
+    if device != "auto":
+        return device == "keep"
+    places, has_map = devices_in(model), any(getattr(part, "hf_device_map", None) for part in model.modules())
+    return has_map or (len(places) > 1 and CPU not in places)
+
 # %% ../../nbs/base/devices.ipynb #67eddf7a
 def read(values: Sequence[Any]) -> list[float]:
     "`values`, which are numbers or scalar tensors, as floats."
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     if len({(each.dtype, each.device) for each in tensors}) > 1:
         device = next((each.device for each in tensors if not each.is_cpu), tensors[0].device)
-        wide = torch.float32 if device.type == "mps" else torch.float64
-        tensors = [each.to(device, wide, non_blocking=device.type == "cuda") for each in tensors]
+        tensors = [widest(sent(each, device)) for each in tensors]
     fetched = iter(torch.stack(tensors).tolist() if tensors else ())
     return [float(next(fetched) if isinstance(value, torch.Tensor) else value) for value in values]
 
 # %% ../../nbs/base/devices.ipynb #352ca37d
+def reset_peak_memory(device: torch.device) -> None:
+    ask(device, "reset_peak_memory_stats")
+
+
 def peak_memory_mb(device: torch.device) -> float:
-    "The most memory that this process has held: torch's tensors on a CUDA device, or else all that is resident."
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
+    "The most memory that was held on `device`."
+    if (peak := ask(device, "max_memory_allocated")) is not None:
+        return peak / 2**20
     if sys.platform == "win32":
         import psutil
 

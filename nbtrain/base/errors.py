@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from .accelerator import emulates_bf16
 from .tracebacks import rendered, users_lines
 from .world import current
 
@@ -291,8 +292,9 @@ def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> Tra
         message += f"\nThe batch held samples {listed(samples)}. The error's .samples lists them."
     if type(cause).__module__.startswith(("torch._dynamo", "torch._inductor")):
         message += "\nThat is torch.compile's error. To see whether the model itself works, use compile=False."
-    if isinstance(cause, torch.OutOfMemoryError) or any(words in str(cause) for words in _NO_MEMORY):
-        message += '\nUse a smaller batch with a larger accumulate=, or precision="bf16".'
+    if is_out_of_memory(cause):
+        half = "fp16" if emulates_bf16() else "bf16"
+        message += f'\nUse a smaller batch with a larger accumulate=, or precision="{half}".'
         error: StepError = StepOutOfMemoryError(message, samples)
     else:
         error = StepError(message, samples)

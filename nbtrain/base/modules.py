@@ -18,7 +18,7 @@ from .errors import ConfigError, listed
 from .shards import like
 
 # %% auto #0
-__all__ = ['modes_of', 'set_modes', 'start_training', 'names_of', 'parameters_of', 'unwrapped', 'model_state',
+__all__ = ['modes_of', 'set_modes', 'start_training', 'RestingRNNs', 'names_of', 'parameters_of', 'unwrapped', 'model_state',
            'check_model_state', 'load_model_state']
 
 # %% ../../nbs/base/modules.ipynb #98ac5a22
@@ -45,6 +45,31 @@ def start_training(model: nn.Module) -> None:
     model.train()
     for module in resting:
         module.training = False
+
+# %% ../../nbs/base/modules.ipynb #71498a06
+_RNN_FORWARDS = (nn.RNN.forward, nn.LSTM.forward, nn.GRU.forward)
+
+
+class RestingRNNs:
+    "In this block, a gradient can pass through the RNNs of `things` that are in eval mode."
+
+    def __init__(self, *things: Any) -> None:
+        parts = (part for each in things if isinstance(each, nn.Module) for part in each.modules())
+        self.rnns = [part for part in parts if isinstance(part, nn.RNNBase) and type(part).forward in _RNN_FORWARDS]
+        self._woken: list[list[tuple[nn.RNNBase, float]]] = []
+
+    def __enter__(self) -> None:
+        if self.rnns:
+            self._woken.append(
+                [(rnn, rnn.dropout) for rnn in self.rnns if not rnn.training and torch.is_grad_enabled()]
+            )
+            for rnn, _ in self._woken[-1]:
+                rnn.training, rnn.dropout = True, 0.0
+
+    def __exit__(self, *_: Any) -> None:
+        if self.rnns:
+            for rnn, dropout in self._woken.pop():
+                rnn.training, rnn.dropout = False, dropout
 
 # %% ../../nbs/base/modules.ipynb #a177d198
 def names_of(model: nn.Module) -> dict[torch.Tensor, str]:

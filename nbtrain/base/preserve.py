@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from . import rng
 from .compat import copy_all, table_of
-from .copies import clone
+from .copies import clone_in_place
 from .modules import modes_of, parameters_of, set_modes
 
 # %% auto #0
@@ -99,7 +99,7 @@ def unchanged(*things: Any, buffers: bool = True, attributes: bool = False) -> I
                 _keep_groups(undo, thing)
                 keep_gradients(undo, parameters_of(thing))
             elif not isinstance(thing, rng.GENERATORS):
-                undo.callback(thing.load_state_dict, clone(thing.state_dict()))
+                undo.callback(thing.load_state_dict, clone_in_place(thing.state_dict()))
         yield undo
 
 # %% ../../nbs/base/preserve.ipynb #a379e161

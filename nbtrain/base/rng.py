@@ -7,18 +7,20 @@ from __future__ import annotations
 
 import random
 import types
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
+from .accelerator import started
 from .compat import generator_memory
 
 # %% auto #0
-__all__ = ['GENERATORS', 'state_of', 'set_state', 'capture', 'restore', 'seed_all', 'fork', 'forked', 'preserved', 'owned',
-           'Tracker']
+__all__ = ['GENERATORS', 'state_of', 'set_state', 'of_accelerators', 'restore_accelerators', 'capture', 'restore', 'seed_all',
+           'fork', 'forked', 'preserved', 'capture_on', 'restore_on', 'seed_accelerators', 'owned', 'Tracker']
 
 # %% ../../nbs/base/rng.ipynb #55e662b1
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -37,20 +39,38 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
+    elif isinstance(generator, torch.Generator) and state.shape != generator.get_state().shape:
+        generator.manual_seed(_seed_from(state))  # the run has moved to another kind of device
     else:
         generator.set_state(state)
 
 
-def _accelerator_states() -> dict[str, Any]:
-    # Asking an idle accelerator for its state would start it, and cost seconds and memory.
-    states: dict[str, Any] = {"cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []}
-    if _HAS_MPS:
-        states["mps"] = torch.mps.get_rng_state()
-    return states
+def _seed_from(state: torch.Tensor) -> int:
+    return zlib.crc32(bytes(state.tolist()))
 
 
-_HAS_MPS = torch.backends.mps.is_available()
-_HAS_ACCELERATOR = _HAS_MPS or torch.backends.cuda.is_built()
+def of_accelerators() -> dict[str, Any]:
+    "The streams of the GPUs that are running, as a list for each type."
+    drawing = {kind: each for kind, each in started().items() if hasattr(each, "get_rng_state")}
+    return {"cuda": []} | {
+        kind: [*map(each.get_rng_state, range(each.device_count()))] for kind, each in drawing.items()
+    }
+
+
+def _of_kind(states: Mapping[str, Any], kind: str) -> list[Any]:
+    own = states.get(kind, [])
+    return [own] if isinstance(own, torch.Tensor) else list(own)  # format 1 may have MPS's one stream by itself
+
+
+def restore_accelerators(states: Mapping[str, Any]) -> None:
+    running = started()
+    for kind, module in running.items():
+        for index, state in enumerate(_of_kind(states, kind)[: module.device_count()]):
+            # Setting a state, even the present one, starts the dropout of cuDNN's recurrent layers afresh.
+            if state is not None and not torch.equal(state, module.get_rng_state(index)):
+                module.set_rng_state(state, index)
+    if states.get("cuda") and "cuda" not in running:  # these take effect if it starts
+        torch.cuda.set_rng_state_all(states["cuda"][: torch.cuda.device_count()])
 
 
 def capture(generators: Sequence[Any] = (), accelerators: bool = True) -> dict[str, Any]:
@@ -60,7 +80,7 @@ def capture(generators: Sequence[Any] = (), accelerators: bool = True) -> dict[s
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
         "owned": [state_of(generator) for generator in generators],
-        **(_accelerator_states() if accelerators else {}),
+        **(of_accelerators() if accelerators else {}),
     }
 
 
@@ -69,13 +89,8 @@ def restore(states: dict[str, Any], generators: Sequence[Any] = ()) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
-    if states.get("cuda"):
-        for device, state in enumerate(states["cuda"][: torch.cuda.device_count()]):
-            # Setting a state, even the present one, starts the dropout of cuDNN's recurrent layers afresh.
-            if not (torch.cuda.is_initialized() and torch.equal(state, torch.cuda.get_rng_state(device))):
-                torch.cuda.set_rng_state(state, device)
-    if _HAS_MPS and "mps" in states:
-        torch.mps.set_rng_state(states["mps"])
+    if "cuda" in states:  # those of a loader's worker have none, and it must not touch the GPU
+        restore_accelerators(states)
     for generator, state in zip(generators, states["owned"]):
         set_state(generator, state)
 
@@ -109,6 +124,32 @@ def preserved(generators: Sequence[Any] = ()) -> Iterator[None]:
         yield
     finally:
         restore(states, generators)
+
+# %% ../../nbs/base/rng.ipynb #7be88cbe
+def capture_on(device: torch.device, generators: Sequence[Any] = ()) -> dict[str, Any]:
+    "`capture`, for a run on `device`."
+    return capture(generators) | ({} if device.type == "cpu" else {"device": device.index or 0})
+
+
+def restore_on(device: torch.device, states: dict[str, Any], generators: Sequence[Any] = ()) -> None:
+    "`restore`, for a run that is now on `device`."
+    streams, now = _of_kind(states, device.type), device.index or 0
+    if streams:
+        before = states.get("device", now)
+        streams += [None] * (max(now, before) + 1 - len(streams))
+        streams[now], streams[before] = streams[before], streams[now]
+        states = {**states, device.type: streams}
+    else:
+        seed_accelerators(_seed_from(states["torch"]), device.type)
+    restore(states, generators)
+
+
+def seed_accelerators(seed: int, kind: str | None = None) -> None:
+    "Seed those that are running, or that of one `kind`. Unlike `torch.manual_seed`, leave no order for an idle one."
+    for name, module in started().items():
+        seeder = getattr(module, "manual_seed_all", None) or getattr(module, "manual_seed", None)
+        if seeder and kind in (None, name):
+            seeder(seed)
 
 # %% ../../nbs/base/rng.ipynb #47f849da
 _OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, str, bytes, int, float)
@@ -165,14 +206,14 @@ class Tracker:
         self._bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
         self._python_bytes, self._numpy_bytes = generator_memory(self._python), generator_memory(self._bits)
         self._seen: tuple[Any, Any] = (None, None)
-        self._last = capture()
+        self._last, self._has_accelerator = capture(), torch.backends.cuda.is_built() or bool(started())
 
     def capture(self) -> dict[str, Any]:
         "The same as `capture(generators)`."
         python, numpy = (self._python_bytes.raw, self._python.gauss_next), self._numpy_bytes.raw
         states = {**self._last, "torch": torch.default_generator.get_state()}
-        if _HAS_ACCELERATOR:
-            states |= _accelerator_states()
+        if self._has_accelerator:
+            states |= of_accelerators()
         if python != self._seen[0] or not python[0]:
             states["python"] = random.getstate()
         # NumPy makes normal numbers in pairs, and hands out the second without moving.

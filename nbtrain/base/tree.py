@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -15,6 +17,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from .accelerator import may_not_block, sent
 from .errors import ConfigError
 
 # %% auto #0
@@ -75,6 +78,16 @@ def leaves(node: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any
         yield from leaves(child, path + link, depth + 1)
 
 # %% ../../nbs/base/tree.ipynb #dd24a1fb
+@cache
+def _can_be_told(kind: Any) -> bool:
+    "Whether the `to` of this `kind` of object takes `non_blocking`."
+    try:
+        inspect.signature(kind.to).bind_partial(non_blocking=True)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     "`batch` with everything that has a `.to` moved to `device`; all else is untouched."
     if type(batch) in (list, tuple):  # the usual batch: plain tensors that are there already
@@ -83,12 +96,14 @@ def to_device(batch: Any, device: torch.device) -> Any:
                 break
         else:
             return type(batch)(batch)
-    non_blocking = device.type == "cuda"  # towards the CPU, it would hand over data that has not arrived
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf if leaf.device == device else leaf.to(device, non_blocking=non_blocking)
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+            return sent(leaf, device)
+        if not callable(getattr(leaf, "to", None)):
+            return leaf
+        kind: Any = type(leaf)
+        return leaf.to(device, non_blocking=True) if may_not_block(device) and _can_be_told(kind) else leaf.to(device)
 
     return map_leaves(move, batch)
 

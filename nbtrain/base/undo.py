@@ -209,11 +209,8 @@ class Undo(Memo):
 
 # %% ../../nbs/base/undo.ipynb #275d7d12
 def seed_quietly(seed: int) -> None:
-    "Seed every stream that is in use. Unlike `torch.manual_seed`, leave no order behind for an idle accelerator."
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
-    if torch.backends.mps.is_available():
-        torch.mps.manual_seed(seed)
+    "Seed every stream that is in use."
+    rng.seed_accelerators(seed)
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..base.accelerator import sent
 from ..base.errors import ConfigError, positive
 from ..base.tree import leaves, map_leaves, outline
 from .kit import Part, settings_from
@@ -73,7 +74,7 @@ class Mixup(CallbackGroup):
                 f"This batch is {outline(batch)}."
             )
         targets = target_of(batch)
-        share, partners = float(self._beta.sample()), torch.randperm(len(targets)).to(targets.device)
+        share, partners = float(self._beta.sample()), sent(torch.randperm(len(targets)), targets.device)
         share = max(share, 1 - share)
         self._blend = share, targets[partners]
         return _blended(batch, inputs, share, partners)

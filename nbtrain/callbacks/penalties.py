@@ -29,7 +29,7 @@ from nbtrain.callbacks.kit import (
 from ..core.callback import Callback
 from ..core.state import State
 from ..core.tally import scalar
-from ..engine.forward import is_summed
+from ..engine.weighing import is_summed
 
 # %% auto #0
 __all__ = ['Penalty', 'WeightPenalty', 'ActivationPenalty']

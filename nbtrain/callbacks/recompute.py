@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ..base import rng
 from ..base.compat import NORMS_WITH_STATISTICS
 from ..base.preserve import Buffers
 from .kit import check_names, modules_named
@@ -30,25 +31,32 @@ _COMPILER_COUNTS_ONCE = torch.__version__ >= "2.13"
 
 
 class _SecondPass(Buffers):
-    "Undoes what the second forward pass does to running statistics. It can be entered again, for a third."
+    "Draws what the first pass drew, and leaves the running statistics alone. It can be entered again, for a third."
+
+    def __init__(self, norms: nn.Module) -> None:
+        super().__init__(norms)
+        self.first = rng.of_accelerators()  # torch's own function passes over some, such as MPS
 
     def __enter__(self) -> None:
         self.remember()
+        self.present = rng.of_accelerators()
+        rng.restore_accelerators(self.first)
 
     def __exit__(self, *_: Any) -> None:
         self.put_back()
+        rng.restore_accelerators(self.present)
 
 
 def _checkpointed(norms: nn.Module, forward: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     extra: dict[str, Any] = {}
-    if any(norm.training for norm in norms.children()):
-        if not torch.compiler.is_compiling():
-            extra["context_fn"] = lambda: (nullcontext(), _SecondPass(norms))
-        elif not _COMPILER_COUNTS_ONCE:
-            return torch.compiler.disable(_checkpointed)(norms, forward, *inputs, **options)
-    # The tensors are passed too, for torch finds the devices whose random state it keeps among the arguments.
+    is_counting = any(norm.training for norm in norms.children())
+    if not torch.compiler.is_compiling():
+        extra["context_fn"] = lambda: (nullcontext(), _SecondPass(norms if is_counting else nn.Module()))
+    elif is_counting and not _COMPILER_COUNTS_ONCE:
+        return torch.compiler.disable(_checkpointed)(norms, forward, *inputs, **options)
+    # The tensors are passed too, for compiled code finds the devices whose random state it keeps among the arguments.
     tensors = [value for value in options.values() if isinstance(value, torch.Tensor)]
     return checkpoint(
         lambda *every: forward(*every[: len(inputs)], **options), *inputs, *tensors, use_reentrant=False, **extra

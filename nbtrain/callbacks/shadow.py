@@ -156,13 +156,16 @@ class Average(SpansFits, CallbackGroup):
                 self.average[name] = widened(tensor.detach()).clone()
 
     def _blend(self, names: Collection[str], function: Any, phase: str = "") -> None:
-        averages = [local(self.average[name]) for name in names]
-        present = [local(widened(self._model.named[name].detach())) for name in names]
-        count = self.counts.get(phase, 0)
-        if names and count:
-            function(averages, present, count)
-        elif names:
-            copy_all(averages, present)
+        count, kinds = self.counts.get(phase, 0), dict[Any, list[str]]()
+        for name in names:  # torch blends a list of tensors that are all on one device
+            kinds.setdefault(self.average[name].device, []).append(name)
+        for alike in kinds.values():
+            averages = [local(self.average[name]) for name in alike]
+            present = [local(widened(self._model.named[name].detach())) for name in alike]
+            if count:
+                function(averages, present, count)
+            else:
+                copy_all(averages, present)
         self.counts[phase] = count + 1
 
     def _swap_in(self, state: State) -> None:

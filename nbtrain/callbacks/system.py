@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import torch
 
+from ..base.accelerator import ask
 from ..base.errors import warn
 from ..core.callback import Callback
 from ..core.state import State
@@ -30,6 +31,11 @@ def _cpu_and_memory() -> tuple[float, float]:
     return seconds, size / 2**20
 
 # %% ../../nbs/callbacks/system.ipynb #cd5c1607
+def _held_on(device: torch.device) -> float | None:
+    of_driver = getattr(torch.get_device_module(device), "driver_allocated_memory", None)  # as MPS calls it
+    return of_driver() if of_driver else ask(device, "memory_reserved")
+
+
 class SystemUse(Callback):
     "Logs the use of CPU, memory and GPU."
 
@@ -38,13 +44,13 @@ class SystemUse(Callback):
     def on_train_begin(self, state: State) -> None:
         self._since, self._points = (time.perf_counter(), _cpu_and_memory()[0]), len(state.history.get("step", ()))
         self._busy: list[float] = []
-        self._next_sample = 0.0 if state.device.type == "cuda" else None
+        self._next_sample = 0.0 if hasattr(torch.get_device_module(state.device), "utilization") else None
 
     def on_batch_end(self, state: State) -> None:
         if self._next_sample is None or time.perf_counter() < self._next_sample:
             return
         try:
-            self._busy.append(torch.cuda.utilization(state.device))
+            self._busy.append(torch.get_device_module(state.device).utilization(state.device))
             self._next_sample = time.perf_counter() + 1
         except Exception as error:  # no NVML, or a device that does not say
             self._next_sample = None
@@ -58,10 +64,8 @@ class SystemUse(Callback):
         state.log("system/memory_mb", size)
         if self._busy:
             state.log("system/gpu_percent", statistics.fmean(self._busy))
-        if state.device.type == "cuda":
-            state.log("system/gpu_memory_mb", torch.cuda.memory_reserved(state.device) / 2**20)
-        elif state.device.type == "mps":
-            state.log("system/gpu_memory_mb", torch.mps.driver_allocated_memory() / 2**20)
+        if (held := _held_on(state.device)) is not None:
+            state.log("system/gpu_memory_mb", held / 2**20)
         self._since, self._points, self._busy = (now, seconds), points, []
 
     on_epoch_end = on_valid_end  # where the points are, in a fit without validation data

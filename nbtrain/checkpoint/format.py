@@ -15,6 +15,7 @@ import torch
 from ..base import rng
 from ..base.copies import map_tensors
 from ..base.errors import CheckpointError
+from ..base.placement import UNNOTED
 from ..base.shards import cut, flags_of, is_sharded
 from ..base.world import World
 from .storage import BadFileError
@@ -31,7 +32,7 @@ def _named(prefix: str, names: str) -> dict[str, str]:
 
 LAYOUT: dict[str, str | dict[str, str]] = {  # a part with a single place is stored whole
     "learner": _named("", "model optimizers scaler loss_buffers extra_state")
-    | _named("fit/", "streaks trainable reshaped"),
+    | _named("fit/", "streaks trainable reshaped devices"),
     "schedules": {"schedulers": "scheduler", "bases": "fit/base"},
     "progress": _named("", "step epoch")
     | _named("fit/", "first_step total_steps samples_seen origin elapsed status reason settled stop")
@@ -44,6 +45,7 @@ LAYOUT: dict[str, str | dict[str, str]] = {  # a part with a single place is sto
     "metrics": "metrics",
     "callbacks": "callbacks",
     "carried": "carried",
+    "devices": {"of": "devices"},
 }
 
 # %% ../../nbs/checkpoint/format.ipynb #4027327a
@@ -126,7 +128,8 @@ def of_all_ranks(parts: Mapping[str, Any], world: World, mesh: Any) -> dict[str,
     named = {(key, name): each for key in _BY_NAME for name, each in state[key].items()}
     sums = {key: zlib.crc32(wire.pack(map_tensors(_checksum, each))) for key, each in named.items()}
     first = world.gather("saving", sums)[0]
-    own: dict[str, Any] = {key: state[key] for key in ("rng", "data", "metrics")} | {key: {} for key in _BY_NAME}
+    own: dict[str, Any] = {key: state[key] for key in ("rng", "data", "metrics", "devices") if key in state}
+    own |= {key: {} for key in _BY_NAME}
     for (key, name), each in named.items():
         if sums[key, name] != first.get((key, name)) and not any(flags_of(each)):
             own[key][name] = each
@@ -160,7 +163,11 @@ class SavedFit:
     "A checkpoint of a fit, as one rank of `world` is to load it."
 
     def __init__(self, checkpoint: Mapping[str, Any], world: World, mesh: Any = None) -> None:
-        self.parts = unpack(_for_rank(checkpoint, world, mesh))
+        self.parts = parts = unpack(_for_rank(checkpoint, world, mesh))
+        environment = parts["record"].get("settings", {}).get("environment", {})
+        if not parts["devices"] and environment.get("device", "cpu") != "cpu":
+            parts["devices"]["of"] = parts["learner"]["devices"] = UNNOTED
+            parts["metrics"] = {**parts["metrics"], "devices": UNNOTED}
 
     id: str = _entry("record", "id")
     settings: dict[str, Any] = _entry("record", "settings")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..base.accelerator import sent
 from ..base.errors import ConfigError, positive
 
 # %% auto #0
@@ -71,6 +72,10 @@ def _column(column: Any, name: str) -> torch.Tensor | list[Any]:
     )
 
 # %% ../../nbs/core/batches.ipynb #353d9f05
+def _rows(column: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return column[index if column.is_cpu else sent(index, column.device)]
+
+
 class Batches:
     "Batches of the rows of `columns`: a tuple for several, a dict for a dict, and the rows themselves for one."
 
@@ -106,7 +111,7 @@ class Batches:
     def take(self, rows: Sequence[int]) -> Any:
         "The batch of these `rows`. Its tensors are copies, so a step may change them in place."
         index = torch.from_numpy(np.asarray(rows, dtype=np.int64))
-        parts = [[each[row] for row in rows] if isinstance(each, list) else each[index] for each in self.columns]
+        parts = [[each[row] for row in rows] if isinstance(each, list) else _rows(each, index) for each in self.columns]
         if self._keys is not None:
             return dict(zip(self._keys, parts))
         return tuple(parts) if len(parts) > 1 else parts[0]

@@ -12,8 +12,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from ..base import rng
 from ..base.errors import ConfigError, EventError, Failure, NonFiniteError, TrainingError, suggest
+from ..base.placement import note_of, placed_for
 from .state import State
 
 # %% auto #0
@@ -244,6 +247,11 @@ class Dispatcher:
         for name in self.stateful():
             if name in states:
                 self._call(name, "load_state_dict", states[name])
+
+    def load_onto(self, home: torch.device, states: Mapping[str, Any], devices: Any) -> None:
+        "Load a copy of `states`, whose tensors were on these `devices`, in a run on `home`."
+        for name in (each for each in self.stateful() if each in states):
+            self.load_state_dict({name: placed_for(self.callbacks[name], states[name], note_of(devices, name), home)})
 
     def stateful(self) -> list[str]:
         "The names of the callbacks that are part of a checkpoint."

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..base.tree import leaves, to_device
+from ..base.placement import note_of, placed, placed_for
+from ..base.tree import to_device
 
 # %% auto #0
 __all__ = ['syncs_itself', 'metric_state', 'load_metric_state']
@@ -54,17 +55,14 @@ def metric_state(metric: Any) -> Any:
     "What `metric` has seen since it was reset."
     if _has_state_dict(metric):
         return metric.state_dict()
-    return [{"fields": fields, "on_device": _on_device(fields)} for fields in map(_fields, _parts(metric))]
+    return [{"fields": _fields(part)} for part in _parts(metric)]
 
 
-def _on_device(fields: dict[str, Any]) -> list[str]:
-    return [name for name in fields if not all(getattr(leaf, "is_cpu", True) for _, leaf in leaves(fields[name]))]
-
-
-def load_metric_state(metric: Any, saved: Any, device: torch.device) -> None:
-    "Load what `metric_state` gave. Tensors that were on the device go back to it."
+def load_metric_state(metric: Any, saved: Any, devices: Any, home: torch.device) -> None:
+    "Load what `metric_state` gave, which was on these `devices`."
     if _has_state_dict(metric):
-        return metric.load_state_dict(saved)
-    for part, own in zip(_parts(metric), saved):
-        for name, value in own["fields"].items():
-            vars(part)[name] = to_device(value, device) if name in own["on_device"] else value
+        return metric.load_state_dict(placed_for(metric, saved, devices, home))
+    for number, (part, own) in enumerate(zip(_parts(metric), saved)):
+        fields = placed(own["fields"], note_of(devices, number, "fields"), home, _fields(part))
+        older = {name: to_device(fields[name], home) for name in own.get("on_device", ())}  # as format 1 may note it
+        vars(part).update(fields | older)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -17,12 +17,14 @@ import torch
 
 from ..base.devices import read
 from ..base.errors import ConfigError, EventError, Failure
+from ..base.placement import devices_of, note_of
 from ..base.tree import map_leaves, outline, to_device
 from ..base.world import World
 from .metric_state import load_metric_state, metric_state, syncs_itself
 
 # %% auto #0
-__all__ = ['Result', 'scalar', 'is_object', 'named_metrics', 'directions_of', 'Tally', 'bad_losses']
+__all__ = ['Result', 'checked_weight', 'may_count', 'scalar', 'is_object', 'named_metrics', 'directions_of', 'Tally',
+           'bad_losses']
 
 # %% ../../nbs/core/tally.ipynb #f5c6b1dc
 @dataclass(slots=True)
@@ -30,13 +32,24 @@ class Result:
     "What came of one batch."
 
     losses: dict[str, Any]  # "loss", and other scalars to log
-    weight: float  # what the loss is a mean over
-    count: float  # what a metric is a mean over
+    weight: Any  # what the loss is a mean over; a tensor, if only the device knows it yet
+    count: Any  # likewise, what a metric is a mean over
     size: int  # samples
     outputs: Any = None
     targets: Any = None
     summed: bool = False  # whether the loss is a sum rather than a mean
     ignore_index: int = -100  # the loss's; the built-in metrics follow it
+
+
+def checked_weight(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise ConfigError(f'A "weight" is what the loss is a mean over, so it cannot be {weight}.')
+    return weight
+
+
+def may_count(weight: Any) -> bool:
+    "Whether `weight` is above zero, or is not known yet."
+    return isinstance(weight, torch.Tensor) or bool(weight)
 
 
 def scalar(value: Any) -> Any:
@@ -130,7 +143,84 @@ def _mean(rows: Sequence[_Row]) -> float:
     return sum(value * (weight / whole if whole else 1) for _, value, weight, _ in rows)
 
 # %% ../../nbs/core/tally.ipynb #ec73783e
-class Tally:
+@dataclass(slots=True)
+class _Added:
+    "What one batch adds."
+
+    weight: Any
+    count: Any
+    losses: list[_Row]
+    metrics: list[_Row]
+    held: list[tuple[str, str, Any, Any]]  # for the metric objects
+    failures: list[Failure]
+
+
+def _numbers(batch: _Added) -> list[Any]:
+    return [batch.weight, batch.count, *[number for row in batch.losses + batch.metrics for number in row[1:3]]]
+
+
+def _with_numbers(rows: Sequence[_Row], numbers: Iterator[float]) -> list[_Row]:
+    return [(key, next(numbers), next(numbers), is_mean) for key, _, _, is_mean in rows]
+
+
+def _loss_rows(result: Result, prefix: str, metrics: Mapping[str, Any]) -> list[_Row]:
+    rows = []
+    for name, value in result.losses.items():
+        if name in metrics:
+            raise ConfigError(f"{name!r} is both a metric and a value that the loss returns. Rename one.")
+        value = value.detach() if isinstance(value, torch.Tensor) else value
+        is_mean = not (result.summed and name == "loss")
+        rows.append((prefix + name, value, result.weight if is_mean else 0.0, is_mean))
+    return rows
+
+# %% ../../nbs/core/tally.ipynb #05835dd4
+class _Pending:
+    "The batches that are not yet committed."
+
+    metrics: Mapping[str, Any]
+    functions: dict[str, _FunctionMetric]
+
+    def discard(self) -> None:
+        "Forget all that has not been committed."
+        self._added: list[_Added] = []
+        self.weights: list[float] = []  # of the batches that have been fetched, on this rank
+        self._rows: list[_Row] = []
+        self._held: list[tuple[str, str, Any, Any]] = []
+        self._failures: list[Failure] = []
+
+    @property
+    def has_news(self) -> bool:
+        "Whether a loss is waiting to be committed."
+        return any(row[0].rpartition("/")[2] == "loss" for row in self._rows)
+
+    def add(self, result: Result, prefix: str = "") -> None:
+        "Take in one batch."
+        losses = _loss_rows(result, prefix, self.metrics) if may_count(result.weight) else []
+        self._added.append(batch := _Added(result.weight, result.count, losses, [], [], []))
+        if not self.metrics or not may_count(result.count) or (result.outputs is None and prefix):
+            return
+        if result.outputs is None:
+            raise ConfigError(
+                'Metrics need outputs: have the step return {"loss": ..., "outputs": ..., "targets": ...}.'
+            )
+        outputs, targets = map_leaves(_for_metrics, (result.outputs, result.targets))
+        for name in self.metrics:
+            if name not in self.functions:
+                batch.held.append((name, prefix, outputs, targets))
+                continue
+            try:
+                batch.metrics += self.functions[name].rows(prefix + name, result, outputs, targets)
+            except Exception as error:  # raised by `commit`: if a NaN broke the metric, the guard speaks first
+                batch.failures.append(Failure(f"The metric {name!r}", "its call", error))
+
+    def unread(self, key: str) -> list[tuple[Any, Any]] | None:
+        "The value of `key` and the weight, for each batch before `fetch`; `None` if `commit` may raise."
+        if any(batch.held or batch.failures for batch in self._added):
+            return None
+        return [(row[1], batch.weight) for batch in self._added for row in batch.losses if row[0] == key]
+
+# %% ../../nbs/core/tally.ipynb #ebea85ab
+class Tally(_Pending):
     "Weighted totals of the results that it is given."
 
     def __init__(
@@ -146,46 +236,19 @@ class Tally:
         self.totals: dict[str, list[float]] = {}  # [total, weight], by key; a sum has no weight
         self.discard()
 
-    def discard(self) -> None:
-        "Forget all that has not been committed."
-        self._rows: list[_Row] = []
-        self._held: list[tuple[str, str, Any, Any]] = []
-        self._failures: list[Failure] = []
-
-    @property
-    def has_news(self) -> bool:
-        "Whether a loss is waiting to be committed."
-        return any(row[0].rpartition("/")[2] == "loss" for row in self._rows)
-
-    def add(self, result: Result, prefix: str = "") -> None:
-        "Take in one batch."
-        if result.weight:
-            for name, value in result.losses.items():
-                if name in self.metrics:
-                    raise ConfigError(f"{name!r} is both a metric and a value that the loss returns. Rename one.")
-                value = value.detach() if isinstance(value, torch.Tensor) else value
-                is_mean = not (result.summed and name == "loss")
-                self._rows.append((prefix + name, value, result.weight if is_mean else 0.0, is_mean))
-        if not self.metrics or not result.count or (result.outputs is None and prefix):
-            return
-        if result.outputs is None:
-            raise ConfigError(
-                'Metrics need outputs: have the step return {"loss": ..., "outputs": ..., "targets": ...}.'
-            )
-        outputs, targets = map_leaves(_for_metrics, (result.outputs, result.targets))
-        for name in self.metrics:
-            if name not in self.functions:
-                self._held.append((name, prefix, outputs, targets))
-                continue
-            try:
-                self._rows += self.functions[name].rows(prefix + name, result, outputs, targets)
-            except Exception as error:  # raised by `commit`: if a NaN broke the metric, the guard speaks first
-                self._failures.append(Failure(f"The metric {name!r}", "its call", error))
-
     def fetch(self, key: str, others: Sequence[Any] = ()) -> tuple[float, list[float]]:
         "The value of `key` over the batches that are not yet committed, and `others` as floats; both over all ranks."
-        numbers = iter(read([*(number for row in self._rows for number in row[1:3]), *others]))
-        self._rows = [(name, next(numbers), next(numbers), is_mean) for name, _, _, is_mean in self._rows]
+        added, self._added = self._added, []
+        numbers = iter(read([*chain.from_iterable(map(_numbers, added)), *others]))
+        for batch in added:
+            weight, count = checked_weight(next(numbers)), next(numbers)
+            losses, metrics = _with_numbers(batch.losses, numbers), _with_numbers(batch.metrics, numbers)
+            self.weights.append(weight)
+            self._rows += losses if weight else ()
+            if count:
+                self._rows += metrics
+                self._held += batch.held
+                self._failures += batch.failures
         others = self._pool(list(numbers)) if self.world.size > 1 else list(numbers)
         return _mean([row for row in self._rows if row[0] == key]), others
 
@@ -240,13 +303,15 @@ class Tally:
         return (key, "") if key in self.metrics else (name, f"{phase}/")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"totals": self.totals, "objects": {key: metric_state(each) for key, each in self.objects.items()}}
+        objects = {key: metric_state(each) for key, each in self.objects.items()}
+        devices = devices_of(objects, self.device)
+        return {"totals": self.totals, "objects": objects} | ({"devices": devices} if devices else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()
-        self.totals = state["totals"]
+        self.totals = copy.deepcopy(state["totals"])
         for key, saved in state["objects"].items():
-            load_metric_state(self._object(*self._split(key)), saved, self.device)
+            load_metric_state(self._object(*self._split(key)), saved, note_of(state, "devices", key), self.device)
             if state.get("is_borrowed") and syncs_itself(self.objects[key]):  # or it would be counted twice
                 self.objects[key].reset()
 

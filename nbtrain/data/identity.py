@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ..base.accelerator import sent
 from ..base.tree import batch_size, leaves
 from ..core.batches import Batches
 
@@ -24,9 +25,9 @@ __all__ = ['is_array', 'spread', 'digest', 'files_digest', 'length_of', 'fingerp
 
 # %% ../../nbs/data/identity.ipynb #02dd4746
 _PLAIN = (int, float, str, np.number)
-# torch has no `take` for these types, so their bits are read as integers.
+# torch cannot index these types, so their bits are read as integers.
 _RARE = {kind for name, kind in vars(torch).items() if name.startswith(("float8_", "uint16", "uint32", "uint64"))}
-_TAKEABLE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_array(thing: Any) -> bool:
@@ -41,9 +42,12 @@ def spread(count: int, most: int) -> np.ndarray:
 
 def _bytes(leaf: Any) -> bytes:
     if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
-        leaf = leaf.detach().view(_TAKEABLE[leaf.element_size()]) if leaf.dtype in _RARE else leaf.detach()
-        some = leaf.take(torch.from_numpy(spread(leaf.numel(), 1024)).to(leaf.device))
-        return some.cpu().view(torch.uint8).numpy().tobytes()
+        leaf = leaf.detach().view(_AS_INTEGERS[leaf.element_size()]) if leaf.dtype in _RARE else leaf.detach()
+        if leaf.numel() and leaf.ndim:  # by indexing, since MPS has no `take`
+            places = np.unravel_index(spread(leaf.numel(), 1024), leaf.shape)
+            leaf = leaf[tuple(sent(torch.from_numpy(each.copy()), leaf.device) for each in places)]
+        some = leaf.cpu().resolve_conj().resolve_neg().flatten()
+        return some.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
     if isinstance(leaf, np.ndarray):
         values = leaf.flat[spread(leaf.size, 1024)]
         return str(digest(values[:256].tolist())).encode() if leaf.dtype.kind in "OU" else values.tobytes()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..base import rng
+from ..base.accelerator import accelerator, may_not_block
 from ..base.errors import DatasetError, headline, warn
 from ..base.tree import map_leaves
 from .dealing import Dealer
@@ -94,7 +95,17 @@ class IndexedFeed(Feed):
 
 # %% ../../nbs/data/indexed.ipynb #ddd314e1
 def _pinned(leaf: Any) -> Any:
-    return leaf.pin_memory() if hasattr(leaf, "pin_memory") and not getattr(leaf, "is_cuda", False) else leaf
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf
+
+
+def _can_pin() -> bool:
+    "Whether the accelerator has pinned memory, and gains by it."
+    with suppress(RuntimeError):
+        return (
+            may_not_block(torch.device(accelerator() or "cpu"))
+            and torch.zeros(1, device="cpu").pin_memory().is_pinned()
+        )
+    return False
 
 
 class LoaderFeed(IndexedFeed):
@@ -114,7 +125,7 @@ class LoaderFeed(IndexedFeed):
 
     def _fetcher(self) -> Callable[[Any], Any]:
         fetch = Fetcher(self.data)
-        if self.data.pin_memory and torch.cuda.is_available():
+        if self.data.pin_memory and _can_pin():
             return lambda indices: map_leaves(_pinned, fetch(indices))
         return fetch
 
@@ -157,6 +168,7 @@ class WorkerFeed(LoaderFeed):
     def _loader(self) -> DataLoader[Any]:
         kept = ("num_workers", "timeout", "multiprocessing_context", "prefetch_factor", "pin_memory")
         settings = {name: getattr(self.data, name) for name in (*kept, "persistent_workers")}
+        settings["pin_memory"] = settings["pin_memory"] and _can_pin()
         settings |= {"generator": self.worker_generator, "sampler": self._tasks}
         dataset: Any = TaskDataset(self.data)
         return DataLoader(dataset, None, collate_fn=as_it_is, worker_init_fn=TaskDataset.start, **settings)

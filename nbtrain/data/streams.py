@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from ..base import rng
 from ..base.compat import without_workers
-from ..base.copies import clone
+from ..base.copies import clone_in_place
 from ..base.errors import ConfigError, DatasetError, warn
 from .feed import Feed, Item
 from .identity import digest
@@ -116,9 +116,9 @@ class StatefulFeed(Feed):
     def state_dict(self) -> dict[str, Any]:
         # Before its first epoch there is nothing to keep, and asking may make it start one, and draw.
         started = self.opening is not None or self.epoch > 1
-        return {**super().state_dict(), "own": clone(self.data.state_dict()) if started else None}
+        return {**super().state_dict(), "own": clone_in_place(self.data.state_dict()) if started else None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         if state["own"] is not None:
-            self.data.load_state_dict(clone(state["own"]))
+            self.data.load_state_dict(clone_in_place(state["own"]))

@@ -22,6 +22,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from ..base import rng
+from ..base.accelerator import sent
 from ..base.copies import map_tensors
 from ..base.errors import DatasetError, headline, listed
 from ..base.tree import outline
@@ -37,7 +38,8 @@ def _index_tensors(dataset: Any, indices: Sequence[int]) -> list[torch.Tensor] |
         return None
     index = torch.frombuffer(array("q", indices), dtype=torch.int64)  # quicker than through NumPy
     return [
-        each.index_select(0, index if each.is_cpu else index.to(each.device)).contiguous() for each in dataset.tensors
+        each.index_select(0, index if each.is_cpu else sent(index, each.device)).contiguous()
+        for each in dataset.tensors
     ]
 
 # %% ../../nbs/data/workers.ipynb #eee2f604

@@ -16,6 +16,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ..base import rng
+from ..base.accelerator import emulates_bf16
 from ..base.errors import NonFiniteError, is_poisoned, listed
 from ..base.shards import local
 from ..base.tree import batch_size, to_cpu
@@ -130,7 +131,8 @@ def _repair(origin: Origin, loss: float, batch: str = "the error's .batch") -> s
         return "Leave at least one place of each row unmasked, or mask with torch.finfo(dtype).min rather than -inf."
     if origin.trouble == "overflow":
         if origin.values.startswith("float16"):
-            return 'float16 ends at 65,504. Use precision="bf16", or normalise the data.'
+            wider = "fp32" if emulates_bf16() else "bf16"
+            return f'float16 ends at 65,504. Use precision="{wider}", or normalise the data.'
         if "exp" in origin.name.lower():
             return "Subtract the maximum before exp, or use logsumexp, softmax or softplus, which do."
         return f"Normalise the inputs and targets, and look for outliers in {batch}."

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 
 from ..base.compat import forward_hooks
 from ..base.errors import ConfigError, warn
-from ..base.tree import leaves
+from ..base.tree import leaves, map_leaves
 
 # %% auto #0
 __all__ = ['compile_options', 'Compiled']
@@ -26,12 +27,20 @@ def compile_options(compile: Any) -> dict[str, Any] | None:
     return None if compile is False else {} if compile is True else dict(compile)
 
 
+def _owned(leaf: Any, given: set[int]) -> Any:
+    if not isinstance(leaf, torch.Tensor) or id(leaf) in given:
+        return leaf
+    vars(own := leaf.clone()).update(vars(leaf))  # such as a loss's `mean_over`
+    return own
+
+
 class Compiled:
     "Calls `function`, which uses `model`: compiled in a training step, and else as it is."
 
     def __init__(self, function: Callable[..., Any], model: nn.Module, options: Mapping[str, Any]) -> None:
         self.function, self._shapes = function, set[Any]()
         self._may_change = "dynamic" not in options
+        self.may_reuse_memory = bool(options.keys() & {"mode", "options", "backend"})
         try:
             self._graphs = [torch.compile(function, **{"dynamic": dynamic, **options}) for dynamic in (False, True)]
         except (TypeError, RuntimeError) as error:
@@ -46,4 +55,10 @@ class Compiled:
             self._shapes.add(tuple(getattr(leaf, "shape", None) for _, leaf in leaves((arguments, options))))
             if len(self._shapes) == 3:
                 warn("The batches vary in shape, so they are compiled anew for any. Resuming may not be bit-exact.")
-        return self._graphs[len(self._shapes) == 3](*arguments, **options)
+        graph = self._graphs[len(self._shapes) == 3]
+        if not self.may_reuse_memory:
+            return graph(*arguments, **options)
+        if torch.cuda.is_initialized():
+            torch.compiler.cudagraph_mark_step_begin()
+        given = {id(leaf) for _, leaf in leaves((arguments, options))}
+        return map_leaves(partial(_owned, given=given), graph(*arguments, **options))

@@ -47,8 +47,8 @@ def measure(
             try:
                 for updater in learner.updaters.values():
                     state.phase, state.samples = updater.phase, samples
-                    edited = updater.forward.prepare(state, hooks, loaded)
-                    tally.add(updater.forward.run(state, hooks, None if edited else loaded), updater.prefix)
+                    updater.forward.prepare(state, hooks, loaded)
+                    tally.add(updater.forward.run(state, hooks, may_defer=True), updater.prefix)
                 tally.fetch("loss")
                 if on_nonfinite and (bad := bad_losses(tally)):
                     on_nonfinite(next(each for each in learner.updaters.values() if each.loss_key in bad), number)

@@ -13,8 +13,9 @@ from typing import Any, Protocol
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..base.accelerator import emulates_bf16
 from ..base.compat import NORMS_WITH_STATISTICS, bare_name
-from ..base.errors import NonFiniteError
+from ..base.errors import ConfigError, NonFiniteError
 from ..base.modules import parameters_of
 from ..base.undo import Memo, held_by
 from ..core.callback import Dispatcher
@@ -23,7 +24,7 @@ from .transaction import Attempt, Transaction
 from .update import Updater
 
 # %% auto #0
-__all__ = ['SKIPS_IN_A_ROW', 'LOWEST_LOSS_SCALE', 'Verdict', 'Explainer', 'Guard']
+__all__ = ['HUGE_LOSS', 'SKIPS_IN_A_ROW', 'LOWEST_LOSS_SCALE', 'Verdict', 'Explainer', 'Guard']
 
 # %% ../../nbs/engine/guard.ipynb #ef2d3d98
 @dataclass(slots=True)
@@ -35,6 +36,8 @@ class Verdict:
     has_bad_gradients: bool
     has_gradients: bool
     samples: int  # on all ranks
+    rate: float  # the highest among the groups, as it was then
+    has_updated: bool = False  # whether the update was queued before the verdict, and has happened
     overflow: tuple[str, str] | None = None  # if all was finite: the words for what overflows, and its name
 
 
@@ -43,19 +46,27 @@ class Explainer(Protocol):
 
     def __call__(self, updater: Updater, attempts: Sequence[Attempt], verdict: Verdict) -> NonFiniteError: ...
 
-# %% ../../nbs/engine/guard.ipynb #31380b54
-SKIPS_IN_A_ROW, LOWEST_LOSS_SCALE = 10, 2.0**-14
+# %% ../../nbs/engine/guard.ipynb #1574b58e
+HUGE_LOSS = 1e6
+
+
+def _is_unusual(batches: Sequence[tuple[torch.Tensor, Any]], found: Any) -> torch.Tensor:
+    "Whether the host must look at a step with these losses and weights, and with so much `found` not finite."
+    is_usual = torch.stack([loss.float() for loss, _ in batches]).abs().sum() <= HUGE_LOSS
+    if isinstance(found, torch.Tensor):
+        is_usual &= found == 0
+    if weights := [weight.float() for _, weight in batches if isinstance(weight, torch.Tensor)]:
+        is_usual &= torch.stack(weights).log().isfinite().all()  # above zero, and finite
+    return ~is_usual
 
 
 def _has_halves(optimizer: torch.optim.Optimizer) -> bool:
     return "eps" in optimizer.defaults and any(each.dtype == torch.float16 for each in parameters_of(optimizer))
 
 
-class Guard:
-    "Decides whether an update may happen, and what follows if not."
-
-    def __init__(self, transaction: Transaction, hooks: Dispatcher, explain: Explainer) -> None:
-        self.transaction, self.hooks, self.explain = transaction, hooks, explain
+class _Inspector:
+    def __init__(self, transaction: Transaction, hooks: Dispatcher) -> None:
+        self.transaction, self.hooks = transaction, hooks
         self.state, self.tally, self.is_on = transaction.state, transaction.tally, transaction.is_guarded
         norms: list[Any] = [each for each in self.state.model.modules() if isinstance(each, NORMS_WITH_STATISTICS)]
         norms = [each for each in norms if self.is_on and each.running_var is not None]
@@ -64,19 +75,52 @@ class Guard:
             each for each in transaction.learner.updaters.values() if self.is_on and _has_halves(each.optimizer)
         ]
 
-    def inspect(self, updater: Updater, samples: float) -> Verdict:
-        "Finish the gradients of `updater`, which has seen so many `samples`, and look at them and at its loss."
+    def inspect(self, updater: Updater, samples: float) -> Verdict | None:
+        "Finish the gradients of `updater`, and look at them and at its loss. `None` asks for the step to be repeated."
         gradients: list[torch.Tensor] = updater.gradients()
         found = updater.check(gradients) if self.is_on or updater.scaler else 0
         in_norms = updater.check([each.running_var for each in self._norms]) if self._norms else 0
-        loss, (is_bad, samples, has_overflowed) = self.tally.fetch(updater.loss_key, (found, samples, in_norms))
+        is_first, rates = self.state.step == self.state.first_step, updater.rates
+        gate = (
+            self._update_first(updater, found + in_norms) if self.transaction.is_alone_on_gpu and not is_first else None
+        )
+        try:
+            asked = found, samples, in_norms, 1 if gate is None else gate, *rates
+            loss, (is_bad, samples, has_overflowed, is_held, *rates) = self.tally.fetch(updater.loss_key, asked)
+        except ConfigError:  # a weight that cannot be, which has held the update back
+            if gate is not None:
+                self.transaction.reopen()
+            raise
+        if is_held and gate is not None:
+            self.transaction.reopen()
+        rate = max(rates) if self.state.world_size == 1 else updater.rate
+        if self.transaction.has_deferred and not all(self.tally.weights):  # a backward pass should not have run
+            if not any(self.tally.weights):
+                self.transaction.clear_gradients()
+                is_bad, gradients = False, []
+            elif is_bad:
+                return None
+        updater.update_scale()
         is_finite = not is_bad and (math.isfinite(loss) or not self.is_on)
-        verdict = Verdict(is_finite, loss, bool(is_bad), bool(gradients), int(samples))
+        verdict = Verdict(is_finite, loss, bool(is_bad), bool(gradients), int(samples), rate, not is_held)
         # A huge gradient comes with a huge loss, unless the weights that it passes are still zero.
-        if is_finite and self.is_on and (has_overflowed or abs(loss) > 1e6 or self.state.step == self.state.first_step):
+        if is_finite and is_held and self.is_on and (has_overflowed or abs(loss) > HUGE_LOSS or is_first):
             verdict.overflow = self._overflow(updater)
             verdict.is_finite = verdict.overflow is None
         return verdict
+
+    def _update_first(self, updater: Updater, found: Any) -> torch.Tensor | None:
+        "Queue the update, if it can hold itself back. Then gives whether it does."
+        batches, device = self.tally.unread(updater.loss_key), updater.forward.device
+        is_heard = self.hooks.listeners["after_backward"] or self.state.interrupted  # a second Ctrl-C needs a way back
+        if is_heard or not batches or any(getattr(loss, "device", None) != device for loss, _ in batches):
+            return None
+        if updater in self.halves or not updater.gating.is_possible(device):
+            return None
+        is_held = _is_unusual(batches, found)
+        self.transaction.commit()
+        updater.apply(math.prod(self.state.lr_scale.values()), unless=is_held)
+        return is_held
 
     def _overflow(self, updater: Updater) -> tuple[str, str] | None:
         model, own = self.state.model, None
@@ -91,6 +135,17 @@ class Guard:
         if is_at_risk and own is None and (name := overflowing_square(updater.optimizer, model)):
             own = f"An update would overflow the optimizer state of {name}", name
         return next(filter(None, self.state.world.gather("an overflow", own)), None)
+
+# %% ../../nbs/engine/guard.ipynb #31380b54
+SKIPS_IN_A_ROW, LOWEST_LOSS_SCALE = 10, 2.0**-14
+
+
+class Guard(_Inspector):
+    "Decides whether an update may happen, and what follows if not."
+
+    def __init__(self, transaction: Transaction, hooks: Dispatcher, explain: Explainer) -> None:
+        super().__init__(transaction, hooks)
+        self.explain = explain
 
     def update_halves(self, updater: Updater, scale: float) -> None:
         "Update float16 weights, and take the update back if it overflows."
@@ -110,7 +165,7 @@ class Guard:
                 f"An update in float16 would leave {name} not finite, though the loss and gradients were finite. "
                 f"{type(optimizer).__name__} squares the gradients, and float16 rounds small squares and eps to zero "
                 "and ends at 65,504.\nThe update was taken back. Keep the model in float32 (model.float()), and use "
-                'precision="fp16" or "bf16".',
+                + ('precision="fp16".' if emulates_bf16() else 'precision="fp16" or "bf16".'),
                 where=name,
             )
 

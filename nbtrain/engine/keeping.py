@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..base.errors import listed
+from ..base.placement import UNNOTED
 from ..base.reach import ABSENT, CONTAINERS, Place, attributes_of, own_class
 from .observing import Observer, has_state_dict
 from .optimizers import load_in_place
@@ -97,14 +97,16 @@ class _Saver(Observer):
         for place in (place for place in places if id(place.holder) not in covered):
             entry = entries[place.path] = self._entry(place)
             try:
-                entry["value"] = (packer := StatePacker(reach, old, self.job.model)).pack(place.value)
+                entry["value"] = (packer := StatePacker(reach, old, self.job.model, self.job.device)).pack(place.value)
                 covered |= packer.covered
             except Unkeepable:
                 if not self._is_made_again(place):
                     entry["expects"] = _outline(place.value)
             if has_state_dict(place.value):
                 with suppress(Unkeepable, TypeError, NotImplementedError):  # its parts are places too
-                    entry["state"] = StatePacker(reach, old, self.job.model).pack(place.value.state_dict(), 1)
+                    entry["state"] = StatePacker(reach, old, self.job.model, self.job.device).pack(
+                        place.value.state_dict(), 1
+                    )
         _note_process_ids(entries.values())
         for place in (self.first.places[path] for path in self.marks if path not in reach.places):
             if id(place.holder) in reach.parts and id(place.holder) not in covered and place.get() is ABSENT:
@@ -113,6 +115,11 @@ class _Saver(Observer):
         return {**entries, "": list(entries)}  # the list tells which are this rank's
 
 # %% ../../nbs/engine/keeping.ipynb #f80f168b
+def _state_of(thing: Any) -> Any:
+    with suppress(Exception):  # it may have none yet
+        return thing.state_dict()
+
+
 class Keeper(_Saver):
     "An `Observer` that saves and loads what it sees change."
 
@@ -127,32 +134,33 @@ class Keeper(_Saver):
             return Place(path, "", holder, entry["key"], ABSENT, holder) if isinstance(holder, dict) else None
         return Place(path, "", holder, entry["key"], ABSENT, attributes_of(holder))
 
-    def _load(self, entries: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    def _load(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         "Gives the entries that found no place."
-        unpacker, left, states = StateUnpacker(self.survey_again().reach, self.job.model, device), {}, []
+        unpacker, left, states = StateUnpacker(self.survey_again().reach, self.job.model, self.job.device), {}, []
         for path, entry in entries.items():
+            unpacker.unnoted = UNNOTED if entry["root"] in self.job.data else None  # data does not follow a run
             try:
                 place = self._find(path, entry)
                 if place is None or ("expects" in entry and entry["expects"] != _outline(place.get())):
                     raise Unkeepable
                 if "value" in entry:
-                    place.set(unpacker.unpack(entry["value"]))
+                    place.set(unpacker.unpack(entry["value"], place.get()))
                 if "state" in entry and has_state_dict(place.get()):
-                    states.append((place.get(), unpacker.unpack(entry["state"])))
+                    states.append((place.get(), unpacker.unpack(entry["state"], _state_of(place.get()))))
             except Unkeepable:
                 left[path] = entry
         for thing, state in states:
             load_in_place(thing, state)
         return left
 
-    def load(self, saved: Mapping[str, Any], device: torch.device) -> dict[str, str]:
+    def load(self, saved: Mapping[str, Any]) -> dict[str, str]:
         "Put what `state_dict` gave in its places. Gives what is lost, with the reason."
         entries = {path: saved[path] for path in saved.get("", ())}
         lost = {path: entry["lost"] for path, entry in entries.items() if "lost" in entry}
         left = {path: entry for path, entry in entries.items() if entry.keys() & {"value", "expects", "state"}}
         self.changes.paths.update(left)
         for _ in range(2):  # the first round may make the holders of the rest
-            left = self._load(left, device) if left else {}
+            left = self._load(left) if left else {}
         roots = self.survey_again().reach.roots if entries else {}
         for path, entry in left.items():
             if entry["root"] in roots and "expects" in entry:
@@ -161,10 +169,10 @@ class Keeper(_Saver):
                 lost.setdefault(path, "holds objects that training made")
         return lost
 
-    def restore(self, saved: Mapping[str, Any], device: torch.device) -> None:
+    def restore(self, saved: Mapping[str, Any]) -> None:
         "Go back to `saved`, except where the user has set another value since the last fit."
         places, left = self.survey.reach.places, self.changes.left
         edited = {path: left[path] for path in left if path in places and self.mark(places[path]) != left[path]}
-        self.load({**saved, "": [path for path in saved.get("", ()) if path not in edited]}, device)
+        self.load({**saved, "": [path for path in saved.get("", ()) if path not in edited]})
         self.note_marks()
         self.changes.left |= edited

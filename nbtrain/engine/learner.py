@@ -5,7 +5,8 @@
 # %% ../../nbs/engine/learner.ipynb #5f9aec36
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,9 +14,11 @@ import torch
 from torch import nn
 
 from ..base import rng
+from ..base.accelerator import CPU
 from ..base.copies import Copier, clone
 from ..base.errors import ConfigError, NonFiniteError, listed
 from ..base.modules import check_model_state, model_state
+from ..base.placement import devices_of, note_of, placed, placed_for
 from ..base.preserve import looking
 from ..base.reshaping import Shapes
 from ..core.callback import Dispatcher
@@ -47,17 +50,52 @@ def state_of(name: str, thing: Any) -> Any:
     )
 
 
-def load_into(thing: Any, saved: Any) -> None:
-    "Put what `state_of` gave back into `thing`."
-    if hasattr(thing, "load_state_dict"):
-        thing.load_state_dict(clone(saved))
+def _is_extra(key: str) -> bool:
+    "Whether a module gets this entry of its state as it is, rather than copy it into a tensor of its own."
+    return key.endswith("_extra_state")
+
+
+def _for_module(saved: Mapping[str, Any], devices: Any, home: torch.device) -> Any:
+    state: Any = copy.copy(saved)
+    for key in filter(_is_extra, saved):
+        state[key] = placed(saved[key], note_of(devices, key), home)
+    return state
+
+
+def _loss_buffers(model: nn.Module, *others: nn.Module) -> dict[str, torch.Tensor]:
+    # Such as a running centre. In torch's own losses, the buffers are settings.
+    held, theirs = set(model.buffers()), [each for each in others if not type(each).__module__.startswith("torch.")]
+    named = {f"{n}.{name}": each for n, module in enumerate(theirs) for name, each in module.named_buffers()}
+    return {name: buffer for name, buffer in named.items() if buffer not in held}
+
+
+def _check_layers(model: nn.Module, saved: Mapping[str, Any], changing: Collection[str]) -> None:
+    added = [key for key, first in saved.get("reshaped", {}).items() if first is None and key in saved["model"]]
+    if added := [key for key in added if key not in changing and key not in model_state(model)]:
+        raise ConfigError(
+            f"The stored fit added layers to its model as it trained ({listed(added, 3)}), and nbtrain cannot make "
+            "them again. Add layers between two calls of fit, which does resume."
+        )
+    check_model_state(model, saved["model"], changing)
+
+
+def load_into(thing: Any, saved: Any, devices: Any = None, home: torch.device = CPU) -> None:
+    "Put what `state_of` gave, which was on these `devices`, back into `thing`."
+    if isinstance(thing, nn.Module):
+        thing.load_state_dict(_for_module(clone(saved), devices, home))
+    elif isinstance(thing, torch.optim.Optimizer):  # which moves its moments
+        groups = placed(saved["param_groups"], note_of(devices, "param_groups"), home, thing.param_groups)
+        thing.load_state_dict({**clone(saved), "param_groups": groups})
+    elif hasattr(thing, "load_state_dict"):
+        thing.load_state_dict(placed_for(thing, saved, devices, home))
     elif isinstance(thing, rng.GENERATORS):
         rng.set_state(thing, saved)
     elif isinstance(thing, torch.Tensor):
         thing.data.copy_(saved)
     else:
+        contents = placed(saved, devices, home, thing)
         thing.clear()
-        (thing.update if isinstance(thing, MutableMapping) else thing.extend)(clone(saved))
+        (thing.update if isinstance(thing, MutableMapping) else thing.extend)(contents)
 
 # %% ../../nbs/engine/learner.ipynb #0a75489c
 class Learner:
@@ -89,19 +127,19 @@ class Learner:
         optimizers = {f"{each.prefix}optimizer": each.optimizer for each in self.updaters.values()}
         optimizers |= more.get("schedulers", {})
         job = JobParts(self.model, computers, hooks, data or {}, optimizers, more.get("metrics", {}), self.extra_state)
+        job.device = self.device
         return Carried(job, self.changes, feed, self.generators)
+
+    def follow(self, device: torch.device) -> None:
+        "The model may have been moved or changed, and now takes its batches on `device`."
+        self.device = device
+        for updater in self.updaters.values():
+            updater.follow(device)
 
     @property
     def modules(self) -> list[nn.Module]:
         "The model, and any loss or step that is a module."
         return [part for part in self.computers if isinstance(part, nn.Module)]
-
-    def _loss_buffers(self) -> dict[str, torch.Tensor]:
-        # Such as a running centre. In torch's own losses, the buffers are settings.
-        held = set(self.model.buffers())
-        theirs = [module for module in self.modules[1:] if not type(module).__module__.startswith("torch.")]
-        named = {f"{n}.{name}": each for n, module in enumerate(theirs) for name, each in module.named_buffers()}
-        return {name: buffer for name, buffer in named.items() if buffer not in held}
 
     def looking(self, *generators: Any, buffers: bool = False) -> AbstractContextManager[None]:
         "`looking`, at everything that this learner holds and at `generators`."
@@ -126,27 +164,23 @@ class Learner:
 
     def weights(self) -> dict[str, Any]:
         "What has been learned, not copied."
-        return {
+        weights = {
             "model": model_state(self.model),
             "optimizers": {name: optimizer_state(each, self.model) for name, each in self.optimizers.items()},
             "scaler": {name: each.scaler.state_dict() for name, each in self.updaters.items() if each.scaler},
-            "loss_buffers": self._loss_buffers(),
+            "loss_buffers": _loss_buffers(*self.modules),
             "reshaped": self.shapes.changed(),
             "extra_state": {name: state_of(name, thing) for name, thing in self.extra_state.items()},
         }
+        devices = devices_of(weights, self.device)
+        return weights | ({"devices": devices} if devices else {})
 
     def check_fits(self, saved: Mapping[str, Any]) -> None:
         "Refuse what this learner cannot take, before any of it is loaded."
         if not all(key in saved for key in ("model", "optimizers", "extra_state")):
             raise ConfigError("This is not a checkpoint of a fit. For bare weights, use the model's load_state_dict.")
         changing = self.shapes.changing(saved.get("reshaped", {}))
-        added = [key for key, first in saved.get("reshaped", {}).items() if first is None and key in saved["model"]]
-        if added := [key for key in added if key not in changing and key not in model_state(self.model)]:
-            raise ConfigError(
-                f"The stored fit added layers to its model as it trained ({listed(added, 3)}), and nbtrain cannot make "
-                "them again. Add layers between two calls of fit, which does resume."
-            )
-        check_model_state(self.model, saved["model"], changing)
+        _check_layers(self.model, saved, changing)
         if list(saved["optimizers"]) != list(self.optimizers):
             raise ConfigError(f"The checkpoint's phases are {list(saved['optimizers'])}, not {list(self.optimizers)}.")
         for name, optimizer in self.optimizers.items():
@@ -158,16 +192,18 @@ class Learner:
         "Load `weights`; with `rates`, also the optimizers' settings and the loss scale."
         self.check_fits(saved)
         self.frozen.before_loading(saved["model"])
-        self.shapes.load(saved["model"], saved.get("reshaped", {}))
+        devices, home = saved.get("devices"), self.device
+        self.shapes.load(_for_module(saved["model"], note_of(devices, "model"), home), saved.get("reshaped", {}))
         for name, updater in self.updaters.items():
-            load_optimizer_state(updater.optimizer, self.model, saved["optimizers"][name], rates)
+            note = note_of(devices, "optimizers", name)
+            load_optimizer_state(updater.optimizer, self.model, saved["optimizers"][name], rates, note, home)
             if rates and updater.scaler and name in saved["scaler"]:
                 updater.scaler.load_state_dict(saved["scaler"][name])
-        for name, buffer in self._loss_buffers().items():
+        for name, buffer in _loss_buffers(*self.modules).items():
             if name in saved["loss_buffers"]:
                 buffer.data = saved["loss_buffers"][name].to(buffer.device, copy=True)
         for name, thing in self.extra_state.items():
-            load_into(thing, saved["extra_state"][name])
+            load_into(thing, saved["extra_state"][name], note_of(devices, "extra_state", name), home)
 
     def state_dict(self) -> dict[str, Any]:
         streaks = {name: updater.streak for name, updater in self.updaters.items()}

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.copies import clone
+from ..base.devices import reset_peak_memory
 from ..base.errors import warn
 from ..base.modules import modes_of, set_modes, start_training
+from ..base.placement import devices_of, note_of, placed
 from ..data.feed import Feed
 from .keeping import TOO_LARGE, lost_words
 from .parts import DataIdentity, Record, Stateful
@@ -41,8 +42,11 @@ def _parts(step: Step, validation: Validation, data: DataIdentity) -> dict[str, 
     }
 
 
+_MAY_HOLD_THEIRS = ("schedules", "validation", "callbacks", "bookmark")  # tensors of the user's
+
+
 def _load_carried(loop: Loop, saved: Mapping[str, Any], in_new_trainer: bool) -> None:
-    lost = loop.carried.load(saved, loop.learner.device)
+    lost = loop.carried.load(saved)
     if lost := {path: why for path, why in lost.items() if in_new_trainer or why == TOO_LARGE}:  # else it is still here
         warn(f"This fit resumes, but may not be bit-exact: {lost_words(lost)}")
 
@@ -115,6 +119,7 @@ class Loop:
 
     def _begin(self, saved: dict[str, Any] | None, in_new_trainer: bool) -> None:
         self.progress.begin(is_resuming=saved is not None)
+        reset_peak_memory(self.learner.device)
         self.learner.engine.align(self.state.optimizers.values())
         self.step.transaction.clear_gradients()
         start_training(self.state.model)
@@ -124,7 +129,7 @@ class Loop:
             self.hooks.fire("on_epoch_begin", self.state)
         if saved is not None:  # again, for whatever the callbacks have just set up or reset
             self.load_state_dict(saved)
-            self.hooks.load_state_dict(clone(saved["callbacks"]))
+            self.hooks.load_onto(self.learner.device, saved["callbacks"], note_of(saved, "devices", "of", "callbacks"))
             _load_carried(self, saved["carried"], in_new_trainer)  # only now, since a flag in it may say "set up"
             saved.clear()  # it may be three times as large as the model
         for updater in self.learner.updaters.values():
@@ -148,10 +153,15 @@ class Loop:
     def state_dict(self) -> dict[str, Any]:
         "The state of each part. The bookmark is asked first, since the others may draw random numbers."
         parts = {name: part.state_dict() for name, part in reversed(self.parts.items())}
-        return {**parts, "carried": self.carried.state_dict()}
+        notes = {name: devices_of(parts[name], self.learner.device) for name in _MAY_HOLD_THEIRS}
+        devices = {"of": notes} if any(notes.values()) else {}
+        return {**parts, "devices": devices, "carried": self.carried.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         "Stand where `saved` was taken. The callbacks' state, and what is carried, is loaded once they have begun."
         for name, part in self.parts.items():
-            if part is not self.hooks:  # the learner copies what it loads, and the rest keep it
-                part.load_state_dict(saved[name] if part is self.learner else clone(saved[name]))
+            if name in ("learner", "metrics"):  # which have notes of their own, and copy what they load
+                part.load_state_dict(saved[name])
+            elif part is not self.hooks:
+                note = note_of(saved, "devices", "of", name) or "cpu"
+                part.load_state_dict(placed(saved[name], note, self.learner.device))

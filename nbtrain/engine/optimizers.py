@@ -14,17 +14,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..base.accelerator import CPU
 from ..base.compat import bare_name
-from ..base.copies import clone
+from ..base.copies import clone, clone_in_place
 from ..base.errors import ConfigError, listed, suggest
 from ..base.modules import names_of, parameters_of
+from ..base.placement import note_of, placed
 from ..base.reach import attributes_of
 from ..base.shards import is_sharded, like
 from ..base.undo import is_dense
+from .fusing import can_fuse
 
 # %% auto #0
 __all__ = ['build_optimizer', 'follow', 'check_rate', 'set_rate', 'optimizer_state', 'check_optimizer_state', 'load_in_place',
-           'load_optimizer_state', 'refit_state']
+           'settled', 'load_optimizer_state', 'refit_state']
 
 # %% ../../nbs/engine/optimizers.ipynb #c2be1668
 def _can_fuse(kind: type, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
@@ -34,7 +37,7 @@ def _can_fuse(kind: type, model: nn.Module, arguments: Mapping[str, Any]) -> boo
     if kind not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) or arguments.get("momentum"):
         return False
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
-    return not sparse and all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in model.parameters())
+    return not sparse and all(can_fuse(kind, *each) for each in {(p.device, p.dtype) for p in model.parameters()})
 
 
 def build_optimizer(model: nn.Module, optimizer: Any = None, arguments: Mapping[str, Any] | None = None) -> Optimizer:
@@ -162,15 +165,42 @@ def load_in_place(thing: Any, state: Mapping[str, Any]) -> None:
             own["state"] = table
 
 
-def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: Mapping[str, Any], rates: bool = True) -> None:
-    "Load what `optimizer_state` gave; the groups and their settings too, if `rates`."
+def settled(settings: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    "A copy of `settings`, for `group`. A tensor, such as a rate, goes where the one that it replaces is."
+    copies = clone_in_place(dict(settings))
+    tensors = [key for key in copies if all(isinstance(each.get(key), torch.Tensor) for each in (copies, group))]
+    return copies | {key: copies[key].to(group[key].device) for key in tensors}
+
+
+def _load_moments(optimizer: Optimizer, saved: Mapping[str, Any], devices: Mapping[Any, Any]) -> None:
+    "torch sends all of a parameter's state to its device, also the numbers that it keeps on the CPU itself."
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        optimizer.state.clear()  # or the device would hold two sets of moments for a moment
+    load_in_place(optimizer, saved)
+    for parameter, note in devices.items():
+        if not parameter.is_cpu and isinstance(moments := optimizer.state.get(parameter), dict):
+            scalars = [key for key, each in moments.items() if key != "step" and getattr(each, "ndim", 1) == 0]
+            moments.update({key: moments[key].cpu() for key in scalars if note_of(note, key) == "cpu"})
+
+
+def load_optimizer_state(
+    optimizer: Optimizer,
+    model: nn.Module,
+    saved: Mapping[str, Any],
+    rates: bool = True,
+    devices: Any = None,
+    home: torch.device = CPU,
+) -> None:
+    "Load what `optimizer_state` gave, which was on these `devices`; the groups and their settings too, if `rates`."
     saved, names = clone(dict(saved)), _all_names(optimizer, model)  # torch would keep, and change, the given tensors
+    note = note_of(devices, "param_groups")
+    saved["param_groups"] = placed(saved["param_groups"], note, home, optimizer.param_groups)
     by_name = {name: parameter for parameter, name in names.items()}
     if rates:
         groups = [{**group, "params": [by_name[name] for name in group["params"]]} for group in saved["param_groups"]]
-        placed = {parameter for group in groups for parameter in group["params"]}
+        stored = {parameter for group in groups for parameter in group["params"]}
         newer = [
-            {**group, "params": [p for p in group["params"] if p not in placed]} for group in optimizer.param_groups
+            {**group, "params": [p for p in group["params"] if p not in stored]} for group in optimizer.param_groups
         ]
         groups += [group for group in newer if group["params"]]
         for number, (own, group) in enumerate(zip(optimizer.param_groups, groups)):  # a wrapper may share them
@@ -186,8 +216,11 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: Mapping[
     for name, moments in saved["state"].items():
         if name in by_name and is_sharded(by_name[name]):
             saved["state"][name] = {key: like(by_name[name], each) for key, each in moments.items()}
+        elif name not in by_name:  # it belongs to no parameter
+            saved["state"][name] = placed(moments, note_of(devices, "state", name), home, optimizer.state.get(name))
     saved["state"] = {position.get(key, key): value for key, value in saved["state"].items()}
-    load_in_place(optimizer, {**saved, "param_groups": optimizer.state_dict()["param_groups"]})
+    notes = {parameter: note_of(devices, "state", name) for parameter, name in names.items()}
+    _load_moments(optimizer, {**saved, "param_groups": optimizer.state_dict()["param_groups"]}, notes)
 
 # %% ../../nbs/engine/optimizers.ipynb #d595ab63
 def refit_state(optimizer: Optimizer, shapes: Mapping[torch.Tensor, torch.Size]) -> None:

@@ -12,7 +12,8 @@ import pickle
 import types
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch.nn.parameter import is_lazy
 
 from ..base import rng
 from ..base.copies import ATOMS
+from ..base.placement import device_for_tensor, devices_of
 from nbtrain.base.reach import (
     ABSENT,
     ARRAYS,
@@ -94,8 +96,8 @@ def _is_record(kind: type) -> bool:
 class StatePacker:
     "Packs values that are in `reach`. The program itself made those that have a home in `old`."
 
-    def __init__(self, reach: Reach, old: Mapping[int, Place], model: nn.Module) -> None:
-        self.reach, self.old, self.model = reach, old, model
+    def __init__(self, reach: Reach, old: Mapping[int, Place], model: nn.Module, device: torch.device) -> None:
+        self.reach, self.old, self.model, self.device = reach, old, model, device
         self.covered: set[int] = set()  # what is packed with all of its contents
 
     def pack(self, value: Any, depth: int = 0) -> Any:
@@ -150,7 +152,8 @@ class StatePacker:
         if value is ABSENT:
             return {"kind": "absent"}
         if isinstance(value, torch.Tensor):
-            return None if is_lazy(value) else {"kind": "tensor", "value": value.detach(), "on_cpu": value.is_cpu}
+            note = devices_of(value, self.device)
+            return None if is_lazy(value) else {"kind": "tensor", "value": value.detach(), "device": note}
         if isinstance(value, np.ndarray | np.generic):
             return {"kind": "array", "value": value} if value.dtype.kind in "biufcSU" else None
         if isinstance(value, rng.GENERATORS) and rng.owned(value):
@@ -172,6 +175,8 @@ class StatePacker:
 class StateUnpacker:
     "Gives what `StatePacker` packed to the objects in `reach`."
 
+    unnoted: str | None = None  # the note for a tensor that has none
+
     def __init__(self, reach: Reach, model: nn.Module, device: torch.device) -> None:
         self.reach, self.model, self.device = reach, model, device
         kinds = (each if isinstance(each, type) else type(each) for each in reach.things.values())
@@ -181,21 +186,24 @@ class StateUnpacker:
         place = self.reach.places.get(path or "") or self.reach.roots.get(path or "")
         return place.value if place else ABSENT
 
-    def unpack(self, packed: Any) -> Any:
+    def unpack(self, packed: Any, present: Any = None) -> Any:
+        "The value that is to replace `present`."
         if not isinstance(packed, Mapping):
             return packed
         if packed["kind"] in ("same", "absent"):
             if (found := self._at(packed.get("as"))) is ABSENT and packed["kind"] == "same":
                 raise Unkeepable
             return found
-        return getattr(self, f"_{packed['kind']}")(packed, packed["value"], self._at(packed.get("into")))
+        method = getattr(self, f"_{packed['kind']}")
+        return method({**packed, "present": present}, packed["value"], self._at(packed.get("into")))
 
     def _tensor(self, packed: Mapping[str, Any], value: torch.Tensor, into: Any) -> Any:
         fits = isinstance(into, torch.Tensor) and (into.shape, into.dtype) == (value.shape, value.dtype)
         if fits and into.layout == torch.strided and (into.numel() < 2 or 0 not in into.stride()):
             into.data.copy_(like(into, value))
             return into
-        value = value.to("cpu" if packed["on_cpu"] else self.device, copy=True)
+        note, present = packed.get("device") or self.unnoted, packed["present"] if into is ABSENT else into
+        value = value.to(device_for_tensor(value, note, self.device, present), copy=True)
         if isinstance(into, nn.Parameter):
             into.data = value
         return into if isinstance(into, nn.Parameter) else value
@@ -216,8 +224,15 @@ class StateUnpacker:
     def _process(self, packed: Mapping[str, Any], value: None, into: Any) -> int:
         return os.getpid()
 
-    def _items(self, packed: Any) -> list[Any]:
-        return self.unpack(packed) if isinstance(packed, Mapping) else [self.unpack(each) for each in packed]
+    def _items(self, packed: Any, present: Any = None) -> list[Any]:
+        if isinstance(packed, Mapping):
+            return self.unpack(packed)
+        if isinstance(present, dict):  # its keys come first, and then its values
+            keys = [self.unpack(each) for each in packed[: len(packed) // 2]]
+            others = (present.get(key) if isinstance(key, Hashable) else None for key in keys)
+            return [*keys, *map(self.unpack, packed[len(keys) :], chain(others, [None]))]
+        first = next(iter(present), None) if isinstance(present, list | tuple | deque) else None
+        return [self.unpack(each, first) for each in packed]
 
     def _stack(self, packed: Mapping[str, Any], value: Any, into: Any) -> list[Any]:
         whole = self.unpack(value)
@@ -230,7 +245,7 @@ class StateUnpacker:
         return [list(row) if kind is list else tuple.__new__(kind, row) for row in rows]
 
     def _box(self, packed: Mapping[str, Any], value: Any, into: Any) -> Any:
-        items, kind, option = self._items(value), _BOXES.get(packed["class"]), packed["option"]
+        items, kind, option = self._items(value, packed["present"]), _BOXES.get(packed["class"]), packed["option"]
         if kind in (tuple, frozenset):
             return into if type(into) is kind and [*map(id, into)] == [*map(id, items)] else kind(items)
         if type(into).__name__ != packed["class"]:

@@ -70,7 +70,7 @@ class Bookmark:
     def state_dict(self) -> dict[str, Any]:
         model, generators = self.learner.model, self.learner.generators
         return self._held or {
-            "rng": rng.capture(generators),
+            "rng": rng.capture_on(self.learner.device, generators),
             "modes": modes_of(model),
             "place": self.feed.saved_state(),
         }
@@ -79,7 +79,7 @@ class Bookmark:
         self.feed.load_state_dict(saved["place"])
         self.state.lifecycle.epoch_done = self.feed.done
         set_modes(self.learner.model, saved["modes"])
-        rng.restore(saved["rng"], self.learner.generators)
+        rng.restore_on(self.learner.device, saved["rng"], self.learner.generators)
 
 # %% ../../nbs/engine/parts.ipynb #bb3cab50
 @dataclass

@@ -17,8 +17,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from ..base.compat import step_scheduler
-from ..base.copies import clone
+from ..base.copies import clone_in_place
 from ..base.errors import ConfigError
+from .optimizers import settled
 
 # %% auto #0
 __all__ = ['Settings', 'one_cycle', 'cosine', 'settings_of', 'put_back', 'without_objects', 'Schedule', 'Schedules']
@@ -73,15 +74,17 @@ _NOT_SETTINGS = ("params", "param_names", "fused")
 
 def settings_of(optimizer: Optimizer) -> Settings:
     "A copy of the rate, momentum and so on of each group."
-    return [clone({k: v for k, v in group.items() if k not in _NOT_SETTINGS}) for group in optimizer.param_groups]
+    return clone_in_place(
+        [{k: v for k, v in each.items() if k not in _NOT_SETTINGS} for each in optimizer.param_groups]
+    )
 
 
 def put_back(optimizer: Optimizer, settings: Settings) -> None:
     "Give the groups the `settings` that they had, and take away those that a scheduler has added."
-    for group, own in zip(optimizer.param_groups, clone(settings)):
+    for group, own in zip(optimizer.param_groups, settings):
         for key in group.keys() - own.keys() - {*_NOT_SETTINGS, *optimizer.defaults}:  # a later torch may have more
             del group[key]
-        group.update(own)
+        group.update(settled(own, group))
 
 # %% ../../nbs/engine/schedules.ipynb #93e95d2e
 _left_at: WeakKeyDictionary[Any, Settings] = WeakKeyDictionary()  # for a scheduler that is passed to another fit

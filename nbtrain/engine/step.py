@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..base.errors import ConfigError
 from ..core.callback import Dispatcher
 from ..core.tally import Result
@@ -19,7 +21,7 @@ from .transaction import Transaction
 from .update import Updater
 
 # %% auto #0
-__all__ = ['Learning', 'Step']
+__all__ = ['Learning', 'Passes', 'Step']
 
 # %% ../../nbs/engine/step.ipynb #2b21cf9f
 class Learning:
@@ -47,6 +49,74 @@ class Learning:
         self.had_weight, self.had_gradients = saved["has_learned"]
 
 # %% ../../nbs/engine/step.ipynb #c44a2aa3
+class Passes:
+    "The forward and backward passes of a step."
+
+    keeps_outputs = True  # through the backward pass, for a metric or a callback to read
+
+    def __init__(self, transaction: Transaction, hooks: Dispatcher, learning: Learning) -> None:
+        self.transaction, self.hooks, self.learning = transaction, hooks, learning
+        self.state, self.progress, self.tally = transaction.state, transaction.progress, transaction.tally
+        self._can_repeat = transaction.is_guarded and len(transaction.learner.updaters) == 1
+
+    def run(self, updater: Updater, batches: list[Item], may_defer: bool = True) -> float:
+        "Add the gradients of `batches`, and give how many samples they hold."
+        may_defer = may_defer and self.transaction.is_alone_on_gpu and (len(batches) == 1 or self._can_repeat)
+        self.transaction.begin_phase(updater.phase, may_repeat=may_defer and len(batches) > 1)  # notes the buffers
+        samples, self._has_gone_backward = 0.0, False
+        for number, batch in enumerate(batches, start=1):
+            result = self._forward(updater, batch, may_defer)
+            self._backward(updater, result, number, len(batches))
+            self.tally.add(result, updater.prefix)
+            samples += result.size
+            del result  # or its outputs would live through the next forward pass
+            if number < len(batches):
+                self.hooks.fire("on_batch_end", self.state)
+                self.state.drop_batch()
+        self.transaction.stage = "The update"
+        return samples
+
+    def repeat(self, updater: Updater, batches: list[Item]) -> float:
+        "Take the passes back, and `run` them again with a wait for each weight."
+        self.transaction.repeat()
+        return self.run(updater, batches, may_defer=False)
+
+    def _forward(self, updater: Updater, batch: Item, may_defer: bool) -> Result:
+        "Fires `on_batch_begin`, `after_outputs` and `after_losses`."
+        (loaded, self.state.samples), self.transaction.stage = batch, "The forward pass"
+        is_edited = updater.forward.prepare(self.state, self.hooks, loaded)
+        self.transaction.note(loaded, is_edited)
+        result = updater.forward.run(self.state, self.hooks, may_defer)
+        if not self.keeps_outputs:  # a language model's logits may be larger than all its activations
+            result.outputs = self.state.outputs = None
+        return result
+
+    def _backward(self, updater: Updater, result: Result, number: int, batches: int) -> None:
+        "Adds the gradients, unless the batch weighs zero on all ranks or `on_backward_begin` refuses."
+        self.transaction.stage, world = "The backward pass", self.progress.world
+        if isinstance(result.weight, torch.Tensor) and self._must_know_weight(result, batches):
+            result.weight = float(result.weight)
+        weight = result.weight if world.size == 1 else sum(world.gather("a backward pass", result.weight)) / world.size
+        if is_deferred := isinstance(weight, torch.Tensor):
+            self.transaction.has_deferred = True
+        if is_deferred or weight:
+            self.learning.had_weight |= not is_deferred
+            self._has_gone_backward = True
+            if not self.is_refused("on_backward_begin", "skipping a backward pass"):
+                return updater.backward(result, batches, weight, is_last=number == batches)
+            self.learning.note(updater.prefix, True)  # or at least, their absence is meant
+        if self._has_gone_backward and number == batches:
+            updater.forward.engine.finish(result.losses["loss"], updater.optimizer)
+
+    def _must_know_weight(self, result: Result, batches: int) -> bool:
+        "A loss with no gradient must weigh zero. To a sum, a penalty is added in the first batch that goes backward."
+        is_heard = result.summed and batches > 1 and self.hooks.listeners["on_backward_begin"]
+        return bool(is_heard) or not getattr(result.losses["loss"], "requires_grad", False)
+
+    def is_refused(self, hook: str, what: str) -> bool:
+        return bool(self.hooks.listeners[hook]) and self.progress.world.any(what, self.hooks.fire(hook, self.state))
+
+# %% ../../nbs/engine/step.ipynb #e4ada4f7
 class Step:
     "Takes the steps of one fit."
 
@@ -55,34 +125,27 @@ class Step:
         self.state, self.progress, self.tally = transaction.state, transaction.progress, transaction.tally
         self.updaters = list(transaction.learner.updaters.values())
         self.guard, self.learning = Guard(transaction, hooks, explain), Learning()
-        self.keeps_outputs = True  # through the backward pass, for a metric or a callback to read
+        self.passes = Passes(transaction, hooks, self.learning)
 
     def take(self) -> None:
         "Take one step, unless the epoch turns out to have no batch left."
         with self.transaction:  # notes the random streams and the place in the data
             batches = self.transaction.take(self.state.plan.accumulate)
             for updater in (due := self._due(batches)):
-                self.transaction.begin_phase(updater.phase)  # notes the buffers
-                samples, self._has_gone_backward = 0.0, False
-                for number, batch in enumerate(batches, start=1):
-                    result = self._forward(updater, batch)
-                    self._backward(updater, result, number, len(batches))
-                    self.tally.add(result, updater.prefix)
-                    samples += result.size
-                    del result  # or its outputs would live through the next forward pass
-                    if number < len(batches):
-                        self.hooks.fire("on_batch_end", self.state)
-                        self.state.drop_batch()
-                self.transaction.stage = "The update"
-                verdict = self.guard.inspect(updater, samples)
+                samples = self.passes.run(updater, batches)  # forward and backward
+                if (verdict := self.guard.inspect(updater, samples)) is None:
+                    verdict = self.guard.inspect(updater, self.passes.repeat(updater, batches))
+                assert verdict is not None
+                self.learning.had_weight |= any(self.tally.weights)
                 if not verdict.is_finite:
                     self.guard.reject(updater, verdict)  # puts the buffers back, explains, then skips or raises
                 updates = verdict.is_finite and self._allows_update(updater, verdict)
-                rate = updater.rate * (scale := math.prod(self.state.lr_scale.values()))
+                scale = math.prod(self.state.lr_scale.values())
+                rate = scale * self._rate(updater, verdict)
                 if in_float16 := updates and updater in self.guard.halves:
                     self.guard.update_halves(updater, scale)
                 self.transaction.commit()
-                if updates and not in_float16:
+                if updates and not in_float16 and not verdict.has_updated:
                     updater.apply(scale)  # clips, and steps the optimizer
                 self._finish(updater, verdict, rate, updates, is_last=updater is due[-1])
 
@@ -95,38 +158,19 @@ class Step:
             self.progress.settle()
         return due
 
-    def _forward(self, updater: Updater, batch: Item) -> Result:
-        "Fires `on_batch_begin`, `after_outputs` and `after_losses`."
-        (loaded, self.state.samples), self.transaction.stage = batch, "The forward pass"
-        is_edited = updater.forward.prepare(self.state, self.hooks, loaded)
-        self.transaction.note(loaded, is_edited)
-        result = updater.forward.run(self.state, self.hooks, None if is_edited else loaded)
-        if not self.keeps_outputs:  # a language model's logits may be larger than all its activations
-            result.outputs = self.state.outputs = None
-        return result
-
-    def _backward(self, updater: Updater, result: Result, number: int, batches: int) -> None:
-        "Adds the gradients, unless the batch weighs zero on all ranks or `on_backward_begin` refuses."
-        self.transaction.stage, world = "The backward pass", self.progress.world
-        weight = result.weight if world.size == 1 else sum(world.gather("a backward pass", result.weight)) / world.size
-        if weight:
-            self.learning.had_weight = self._has_gone_backward = True
-            if not self._is_refused("on_backward_begin", "skipping a backward pass"):
-                return updater.backward(result, batches, weight, is_last=number == batches)
-            self.learning.note(updater.prefix, True)  # or at least, their absence is meant
-        if self._has_gone_backward and number == batches:
-            updater.forward.engine.finish(result.losses["loss"], updater.optimizer)
-
-    def _is_refused(self, hook: str, what: str) -> bool:
-        return bool(self.hooks.listeners[hook]) and self.progress.world.any(what, self.hooks.fire(hook, self.state))
-
     def _allows_update(self, updater: Updater, verdict: Verdict) -> bool:
         "Whether there are gradients, and `after_backward` does not refuse."
         self.guard.accept(updater)
         self.learning.note(updater.prefix, verdict.has_gradients)
-        is_allowed = verdict.has_gradients and not self._is_refused("after_backward", "an update")
+        is_allowed = verdict.has_gradients and not self.passes.is_refused("after_backward", "an update")
         self.tally.commit()
         return is_allowed
+
+    def _rate(self, updater: Updater, verdict: Verdict) -> float:
+        "A callback may have set another since the verdict. A rate that is on the device is not read twice."
+        may_have_changed = self.hooks.listeners["after_backward"] or not verdict.is_finite
+        is_on_host = may_have_changed and all(getattr(rate, "is_cpu", True) for rate in updater.rates)
+        return updater.rate if is_on_host else verdict.rate
 
     def _finish(self, updater: Updater, verdict: Verdict, rate: float, has_updated: bool, is_last: bool) -> None:
         "Count the step, log it, fire `after_step`, clear the gradients, advance the schedule and fire `on_batch_end`."

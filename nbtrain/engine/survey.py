@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..base import rng
+from ..base.accelerator import CPU
 from ..base.compat import is_persistent, table_of
 from ..base.copies import ATOMS
 from ..base.meanings import WHOLE, Key
@@ -53,6 +54,7 @@ class JobParts:
     optimizers: Mapping[str, Any] = field(default_factory=dict)  # and the schedulers
     metrics: Mapping[str, Any] = field(default_factory=dict)
     extra_state: Mapping[str, Any] = field(default_factory=dict)
+    device: torch.device = CPU
 
 
 def _source(data: Any) -> Any:

@@ -13,12 +13,16 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..base.compat import NonFiniteCheck, clear_gradients, multiply_all, step_optimizer
+from ..base.accelerator import sent, widest
+from ..base.compat import clear_gradients, multiply_all, step_optimizer
+from ..base.devices import read
 from ..base.errors import ConfigError, positive
 from ..base.modules import parameters_of
 from ..base.shards import local
-from ..core.tally import Result
+from ..core.tally import Result, may_count
+from .finite import NonFiniteCheck
 from .forward import Forward
+from .fusing import Gating, gated
 from .optimizers import refit_state
 from .schedules import settings_of
 
@@ -44,6 +48,62 @@ class Phase:
         self.clip = None if self.clip is None else positive("clip", self.clip, whole=False)
 
 # %% ../../nbs/engine/update.ipynb #24577ae6
+class _Shares:
+    "The factors on the losses of one step's batches, and then on its gradients."
+
+    def __init__(self) -> None:
+        self.expected: Any = 0.0  # the weight of all the batches together
+        self.actual: Any = 0.0
+
+    def of(self, result: Result, weight: Any, batches: int, ranks: int) -> Any:
+        "The factor on the loss of `result`, one of so many `batches`, whose mean `weight` over the `ranks` is given."
+        own = result.weight
+        if isinstance(weight, torch.Tensor):
+            own = weight = widest(weight)
+        if isinstance(self.expected, torch.Tensor):  # the batches so far may have weighed zero
+            self.expected = torch.where(self.expected > 0, self.expected, weight * batches)
+        else:
+            self.expected = self.expected or weight * batches
+        self.actual = self.expected if result.summed else self.actual + weight
+        factor = (own > 0) * ranks if result.summed else own / self.expected
+        if not isinstance(factor, torch.Tensor):
+            return factor
+        return factor.nan_to_num(0).to(torch.promote_types(result.losses["loss"].dtype, torch.float32))
+
+    def correct(self, gradients: list[torch.Tensor]) -> None:
+        if self.actual is self.expected:
+            return
+        if isinstance(self.actual, torch.Tensor):
+            wide = any(each.dtype == torch.float64 for each in gradients)
+            factor = (self.expected / self.actual).nan_to_num(1)
+            multiply_all(gradients, sent(factor if wide else factor.float(), gradients[0].device))
+        elif self.actual != self.expected:
+            multiply_all(gradients, self.expected / self.actual)
+
+# %% ../../nbs/engine/update.ipynb #7874eb11
+def _clip(parameters: list[torch.Tensor], most: float) -> None:
+    if not any(p.grad is not None and p.grad.is_sparse for p in parameters):
+        torch.nn.utils.clip_grad_norm_(parameters, most)
+        return
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    norm = torch.nn.utils.get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients])
+    for gradient in gradients:
+        gradient.mul_((most / (norm + 1e-6)).clamp(max=1))
+
+
+def _step(optimizer: torch.optim.Optimizer, scale: float) -> None:
+    if scale == 1:
+        return step_optimizer(optimizer)
+    rates = [group["lr"] for group in optimizer.param_groups]
+    try:
+        for group in optimizer.param_groups:
+            group["lr"] = group["lr"] * scale
+        step_optimizer(optimizer)
+    finally:
+        for group, rate in zip(optimizer.param_groups, rates):
+            group["lr"] = rate
+
+# %% ../../nbs/engine/update.ipynb #4ceb9de7
 class Updater:
     "Turns one phase's losses into updates of its optimizer."
 
@@ -54,35 +114,49 @@ class Updater:
         self.name, self.prefix = phase or "main", f"{phase}/" if phase else ""  # the prefix of this phase's keys
         self.loss_key, self.step_keys = f"{self.prefix}loss", (f"step/{self.prefix}loss", f"step/{self.prefix}lr")
         self.every, self.schedule = 1, None
-        self.scaler = torch.amp.GradScaler(forward.device.type) if forward.dtype == torch.float16 else None
-        self.check = NonFiniteCheck(forward.device)
+        self.scaler = torch.amp.GradScaler(forward.kind) if forward.dtype == torch.float16 else None
+        self.check, self.gating = NonFiniteCheck(forward.device), Gating(optimizer)
         self.resting = settings_of(optimizer)  # as they are between fits
         self.streak = 0  # steps in a row that were not finite
-        self._expected_weight = self._actual_weight = 0.0  # of all the step's batches together
+        self._shares, self._is_unscaled, self._is_clipped = _Shares(), False, False
         self._order: dict[torch.Tensor, int] = {}
         self._shapes: dict[torch.Tensor, torch.Size] = {}  # of the parameters, when their state last fitted
         self._seen: list[torch.Size] = []  # of the latest gradients
+
+    def follow(self, device: torch.device) -> None:
+        "The model may have been moved or changed, and now takes its batches on `device`."
+        before = self.forward.device, self.forward.kind
+        self.forward.follow(device)
+        if before != (device, self.forward.kind):
+            self.check, self.scaler = NonFiniteCheck(device), self.scaler and torch.amp.GradScaler(self.forward.kind)
+            self.optimizer.load_state_dict(self.optimizer.state_dict())  # its state follows its parameters
 
     def refit(self) -> None:
         "Make the optimizer's state fit parameters that have been resized, cast or moved."
         refit_state(self.optimizer, self._shapes)
         self._shapes = {each: each.shape for each in parameters_of(self.optimizer) if not is_lazy(each)}
 
-    def backward(self, result: Result, batches: int, weight: float | None = None, is_last: bool = True) -> None:
+    def backward(self, result: Result, batches: int, weight: Any = None, is_last: bool = True) -> None:
         "Add the gradients of one of the step's `batches`, whose mean `weight` over the ranks may be given."
-        loss, engine, weight = result.losses["loss"], self.forward.engine, weight or result.weight
-        if result.weight and not getattr(loss, "requires_grad", False):
+        loss, engine, counts = result.losses["loss"], self.forward.engine, may_count(result.weight)
+        if counts and not getattr(loss, "requires_grad", False):
             raise ConfigError(
                 "The loss has no gradient, so nothing can be learned from it. Are all parameters frozen, or was it "
                 "detached (by .item(), .detach(), argmax or no_grad)?"
             )
         if batches * engine.world.size > 1:
-            self._expected_weight = self._expected_weight or weight * batches
-            self._actual_weight = self._expected_weight if result.summed else self._actual_weight + weight
-            loss = loss * (engine.world.size if result.summed else result.weight / self._expected_weight)
+            loss = loss * self._shares.of(
+                result, result.weight if weight is None else weight, batches, engine.world.size
+            )
         if self.scaler and isinstance(loss, torch.Tensor):
             loss = self.scaler.scale(loss)
-        engine.backward(loss, self.optimizer, is_last, result.weight > 0)
+        is_at_risk = not is_last and self.forward.may_reuse_memory  # the next pass may write over new gradients
+        fresh = [each for each in parameters_of(self.optimizer) if each.grad is None] if is_at_risk else []
+        with self.forward.rnns:  # the pass may recompute some of them
+            engine.backward(loss, self.optimizer, is_last, counts)
+        for parameter in fresh:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
 
     def gradients(self) -> list[torch.Tensor]:
         "Finish the gradients, once the last batch is in. Gives this rank's part of them."
@@ -95,51 +169,52 @@ class Updater:
             gradients = [local(gradient).detach() for gradient in gradients]
         if gradients and self.scaler:
             self.scaler.unscale_(self.optimizer)
-            self.scaler.update()  # it has seen whether they overflowed
-        if gradients and self._actual_weight != self._expected_weight:
-            multiply_all(gradients, self._expected_weight / self._actual_weight)
+            self._is_unscaled = True
+        if gradients:
+            self._shares.correct(gradients)
         if not self.optimizer.state and any(gradient.is_sparse for gradient in gradients):
             for group in groups:
                 if group.get("fused"):  # the fused kernel cannot take them
                     group["fused"] = None
         return gradients
 
-    def apply(self, scale: float = 1.0) -> None:
-        "Clip, and update at `scale` times the rate."
-        if self.clip is not None:
+    def update_scale(self) -> None:
+        "Let the loss scale learn from whether the gradients overflowed."
+        if self.scaler and self._is_unscaled:
+            self.scaler.update()
+        self._is_unscaled = False
+
+    def apply(self, scale: float = 1.0, unless: torch.Tensor | None = None) -> None:
+        "Clip, and update at `scale` times the rate, `unless` that boolean on the device is true."
+        if self.clip is not None and not self._is_clipped:
             self._clip(self.clip)
-        if scale == 1:
-            return step_optimizer(self.optimizer)
-        rates = [group["lr"] for group in self.optimizer.param_groups]
-        try:
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["lr"] * scale
-            step_optimizer(self.optimizer)
-        finally:
-            for group, rate in zip(self.optimizer.param_groups, rates):
-                group["lr"] = rate
+            self._is_clipped = unless is not None  # it may be asked again
+        if unless is None:
+            return _step(self.optimizer, scale)
+        with gated(self.optimizer, unless):
+            _step(self.optimizer, scale)
 
     def _clip(self, most: float) -> None:
         parameters = parameters_of(self.optimizer)
         if len(self.optimizer.param_groups) > 1:  # sum in the model's order, as a plain loop does
             self._order = self._order or {p: index for index, p in enumerate(self.forward.model.parameters())}
             parameters.sort(key=lambda parameter: self._order.get(parameter, math.inf))
-        if not any(p.grad is not None and p.grad.is_sparse for p in parameters):
-            torch.nn.utils.clip_grad_norm_(parameters, most)
-            return
-        gradients = [p.grad for p in parameters if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(
-            [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        )
-        for gradient in gradients:
-            gradient.mul_((most / (norm + 1e-6)).clamp(max=1))
+        _clip(parameters, most)
 
     def clear(self) -> None:
         "Drop the gradients."
         clear_gradients(self.optimizer)
-        self._expected_weight = self._actual_weight = 0.0
+        if self.scaler and self._is_unscaled:  # they did not count, so the scale stays
+            self.scaler.update(self.scaler.get_scale())
+        self._shares, self._is_unscaled, self._is_clipped = _Shares(), False, False
 
     @property
     def rate(self) -> float:
         "The highest rate among the groups."
-        return max([float(group.get("lr") or 0.0) for group in self.optimizer.param_groups])
+        return max(read(self.rates))
+
+    @property
+    def rates(self) -> list[Any]:
+        "The groups' rates, which may be tensors on the device."
+        rates = [group.get("lr") for group in self.optimizer.param_groups]
+        return [rate.reshape(()) if isinstance(rate, torch.Tensor) else rate or 0.0 for rate in rates]

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..base.errors import ConfigError
+from ..base.accelerator import CPU, emulates_bf16
+from ..base.devices import devices_in
+from ..base.errors import ConfigError, warn
 from ..checkpoint.format import is_of_a_fit
 from ..checkpoint.loading import load_checkpoint
 from ..checkpoint.remote import is_place, locate
@@ -22,7 +24,8 @@ from ..engine.update import Phase, Updater
 from .run import Run
 
 # %% auto #0
-__all__ = ['check_parts', 'run_store', 'prepared', 'checked_phases', 'phase_updaters', 'is_named_sets', 'checkpoint_of']
+__all__ = ['check_parts', 'run_store', 'place_loss', 'warn_if_emulated', 'prepared', 'checked_phases', 'phase_updaters',
+           'is_named_sets', 'checkpoint_of']
 
 # %% ../../nbs/fit/arguments.ipynb #a0af5d49
 def check_parts(model: Any, loss: Any, step: Any, seed: Any) -> None:
@@ -47,6 +50,22 @@ def run_store(dir: Any, resume: bool, overwrite: bool) -> RunStore | None:
     return None if dir is None else RunStore(locate(dir), is_stale=bool(overwrite))
 
 # %% ../../nbs/fit/arguments.ipynb #ab9733cd
+def place_loss(loss: Any, model: nn.Module) -> None:
+    "A loss that is on the CPU, with its class weights, goes to the last layer of a `model` that stays where it is."
+    if (
+        isinstance(loss, nn.Module)
+        and devices_in(loss) == [CPU]
+        and {*loss.parameters()}.isdisjoint(model.parameters())
+    ):
+        placed = [each.device for each in model.parameters() if not each.is_meta]
+        loss.to(placed[-1] if placed else CPU)
+
+
+def warn_if_emulated(precision: str, model: nn.Module) -> None:
+    if precision == "bf16" and any(emulates_bf16(each.type) for each in devices_in(model)):
+        warn('This GPU only emulates bfloat16, which is slower than float32. Use precision="fp16".')
+
+
 def prepared(
     optimizer: torch.optim.Optimizer, model: nn.Module, lr: Any, device: torch.device
 ) -> torch.optim.Optimizer:

@@ -258,7 +258,9 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
     carried = _carried(setup, job, learner, hooks, schedules)
     state.services = LearnerServices(learner, hooks, feed.data, carried)
     step = Step(Transaction(state, learner, feed, tally, carried), hooks, schedules, Blame(state, learner, hooks))
-    step.keeps_outputs = bool(tally.metrics) or not all(map(_only_saves, flatten([setup.callbacks, job.callbacks])))
+    step.passes.keeps_outputs = bool(tally.metrics) or not all(
+        map(_only_saves, flatten([setup.callbacks, job.callbacks]))
+    )
     when = job.valid_every if job.valid and job.valid_every is not None else Every(epochs=1)
     bookmark, explain = Bookmark(state, learner, feed), partial(explain_batch, state, learner)
     validation = Validation(job.valid, when, setup.metrics, tally, hooks, bookmark, explain, carried)

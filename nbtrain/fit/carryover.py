@@ -8,7 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ..base.copies import clone
+from ..base.placement import note_of, placed
 from ..base.world import World
 from ..checkpoint.format import SavedFit
 from ..data import make_feed
@@ -34,11 +37,10 @@ class Carryover:
     unstable: set[tuple[str, str]] = field(default_factory=set)  # see `DataIdentity`
     baseline: Baseline | None = None
 
-    def restore(self, saved: SavedFit) -> None:
+    def restore(self, saved: SavedFit, device: torch.device) -> None:
         self.step, self.epoch = saved.step, saved.parts["progress"]["epoch"]
-        self.restored, self.streams = clone(
-            ({**saved.parts["data"], "place": saved.place}, saved.parts["bookmark"]["rng"])
-        )
+        bookmark = placed(saved.parts["bookmark"], note_of(saved.parts, "devices", "of", "bookmark") or "cpu", device)
+        self.restored, self.streams = {**clone(saved.parts["data"]), "place": bookmark["place"]}, bookmark["rng"]
 
     def epochs_begun(self) -> int:
         "The epoch counter, less an epoch that was begun and had no batch."

@@ -135,17 +135,17 @@ class Fits:
         for name, updater in learner.updaters.items():
             put_back(updater.optimizer, saved.parts["schedules"]["bases"].get(name, []))
             updater.resting, updater.streak = settings_of(updater.optimizer), 0
-        self.carryover.restore(saved)
-        load_callbacks(Dispatcher(self.setup.callbacks), saved)
+        self.carryover.restore(saved, learner.device)
+        load_callbacks(Dispatcher(self.setup.callbacks), saved, learner.device)
         if head and saved.parts["carried"].get(""):  # another trainer's is another program's
             job = self.job
             hooks = Dispatcher([self.setup.callbacks, job.callbacks if job else ()])
             carried = learner.carried(hooks, job.feed, {"train": job.feed.data}) if job else learner.carried(hooks)
-            carried.restore(saved.parts["carried"], learner.device)
+            carried.restore(saved.parts["carried"])
         streams, self.head = saved.parts["bookmark"]["rng"], head
-        rng.restore(
-            streams if self.world.size == 1 else {**rng.capture(), "owned": streams["owned"]}, learner.generators
-        )
+        if self.world.size > 1:
+            streams = {**rng.capture(), "owned": streams["owned"]}
+        rng.restore_on(learner.device, streams, learner.generators)
         self.carryover.baseline = baseline_of(checkpoint, saved, learner.model, self.setup.monitor)
 
     def name(self, loop: Loop, lost: tuple[int, ...] = ()) -> None:

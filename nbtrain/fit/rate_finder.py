@@ -19,6 +19,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ..base import rng
+from ..base.copies import clone
 from ..base.errors import ConfigError, NonFiniteError, positive
 from ..base.modules import start_training
 from ..base.preserve import unchanged
@@ -94,8 +95,9 @@ class RateSweep:
 def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any], all_callbacks: Sequence[Any]) -> Iterator[None]:
     "Only `callbacks` run in the sweep, but the others may read what it leaves."
     generators = [*learner.generators, *feed.generators, *rng.owned(*callbacks)]
-    stateful = [learner, Dispatcher(callbacks), *([feed.data] if feed.kind == "own" else [])]
+    stateful = [Dispatcher(callbacks), *([feed.data] if feed.kind == "own" else [])]
     with unchanged(*learner.modules, *learner.optimizers.values(), *generators, *stateful) as undo, torch.enable_grad():
+        undo.callback(learner.load_state_dict, clone(learner.state_dict()))  # on the CPU, where there is room
         undo.enter_context(learner.carried(Dispatcher(all_callbacks), feed, {"train": feed.data}).trying())
         undo.callback(feed.load_state_dict, feed.state_dict())
         undo.callback(feed.close)

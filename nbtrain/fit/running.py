@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import torch
+
 from ..base import rng
-from ..base.copies import clone
 from ..base.errors import EventError, warn
+from ..base.placement import note_of
 from ..checkpoint.disk import DiskCheckpoints
 from ..checkpoint.format import SavedFit
 from ..checkpoint.ledger import LEDGER, Ledger
@@ -45,7 +47,8 @@ def _hand_on(loop: Loop, setup: Setup, carryover: Carryover) -> None:
             schedule.end()
         learner.updaters[name].resting = settings_of(schedule.optimizer)
     carryover.step, carryover.epoch, carryover.feed, carryover.restored = state.step, state.epoch, loop.feed, None
-    carryover.streams = None if setup.seed is None and state.world_size == 1 else rng.capture(learner.generators)
+    is_own = setup.seed is not None or state.world_size > 1
+    carryover.streams = rng.capture_on(learner.device, learner.generators) if is_own else None
     if state.plan.made_from:
         note_leftovers(loop.carried.survey, state.plan.made_from)
     carryover.drift, carryover.baseline = drift_of(learner, state.settings), baseline_after(loop)
@@ -97,7 +100,7 @@ def train(
             warn_if_inexact(loop, saved)
             loop.load_state_dict(saved.parts)
         elif carryover.streams is not None:
-            rng.restore(carryover.streams, loop.learner.generators)
+            rng.restore_on(loop.learner.device, carryover.streams, loop.learner.generators)
         elif setup.seed is not None:
             rng.seed_all(setup.seed)
         loop.feed.align()
@@ -115,12 +118,13 @@ def train(
     return run, any(terminations)
 
 # %% ../../nbs/fit/running.ipynb #d91eedc0
-def load_callbacks(hooks: Dispatcher, saved: SavedFit) -> None:
+def load_callbacks(hooks: Dispatcher, saved: SavedFit, device: torch.device) -> None:
     "Give callbacks their state outside a fit. One that sets itself up in `on_train_begin` may not be ready for it."
+    devices = note_of(saved.parts, "devices", "of", "callbacks")
     for name in hooks.stateful():
         try:
             if name in saved.parts["callbacks"]:
-                hooks.load_state_dict({name: clone(saved.parts["callbacks"][name])})
+                hooks.load_onto(device, {name: saved.parts["callbacks"][name]}, devices)
         except EventError as error:
             warn(f"A callback keeps the state that it has: {error.message}")
 
@@ -132,8 +136,8 @@ def take_on(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None, 
         loop.arrive()
         loop.load_state_dict(saved.parts)
         loop.progress.end_as(saved.parts["progress"])
-        load_callbacks(loop.hooks, saved)
-        loop.carried.load(saved.parts["carried"], loop.learner.device)
+        load_callbacks(loop.hooks, saved, loop.learner.device)
+        loop.carried.load(saved.parts["carried"])
         loop.leave()
         with _recorded(loop, setup, carryover, parent) as run:
             return run

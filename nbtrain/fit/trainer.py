@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import RandomSampler
 
 from ..base import rng
+from ..base.devices import devices_in, stays
 from ..base.errors import ConfigError, choose, positive, warn
 from ..base.preserve import tentatively
 from ..conditions import Condition
@@ -44,8 +45,10 @@ from nbtrain.fit.arguments import (
     checkpoint_of,
     is_named_sets,
     phase_updaters,
+    place_loss,
     prepared,
     run_store,
+    warn_if_emulated,
 )
 from .assembly import Job, Setup, finite_feed, new_state
 from .describing import describe, describe_config
@@ -78,7 +81,7 @@ class Trainer:
         train_metrics: bool = True,  # whether the metrics report on the training data too
         monitor: str | Best = "valid/loss",  # what defines `run.best`
         callbacks: Sequence[Any] = (),  # for every fit
-        device: str | int | torch.device = "auto",  # "cpu", "cuda", "cuda:1", "mps", or the best that there is
+        device: str | int | torch.device = "auto",  # "cpu", "cuda:1", "mps", the best that there is, or "keep"
         precision: str = "fp32",  # or "bf16", or "fp16" with loss scaling
         accumulate: int = 1,  # batches in a step
         clip: float | None = None,  # the largest gradient norm
@@ -96,7 +99,7 @@ class Trainer:
     ) -> None:
         check_parts(model, loss, step, seed)
         metrics, options, world = named_metrics(metrics), compile_options(compile), join(parallel)
-        chosen = device_for(device, world)
+        chosen, self._stays = device_for(device, world, model), stays(model, device)
         monitor = replace(monitor, n=1) if isinstance(monitor, Best) else Best(monitor)
         self._setup = Setup(
             metrics=metrics,
@@ -119,7 +122,10 @@ class Trainer:
         parts += [each for phase in checked_phases(phases) for each in (phase.step, phase.optimizer)]
         modules = list(dict.fromkeys(each for each in parts if isinstance(each, nn.Module)))
         made = [each for each in parts if isinstance(each, torch.optim.Optimizer)]
-        engine = make_engine(parallel, world, modules, made, chosen)
+        engine = make_engine(parallel, world, modules, made, chosen, moves=not self._stays)
+        if self._stays:
+            place_loss(loss, model)
+        warn_if_emulated(precision, model)
         forward_for = partial(Forward, model, loss, device=chosen, precision=precision, engine=engine, compile=options)
         if phases is None:
             own_rate = {"lr": lr} if isinstance(optimizer, type | None) and isinstance(lr, float) else {}
@@ -149,7 +155,7 @@ class Trainer:
 
     @property
     def device(self) -> torch.device:
-        "Where the model is."
+        "Where the model is; if it is spread over several devices, where its batches go."
         return self._learner.device
 
     @property
@@ -214,8 +220,14 @@ class Trainer:
         self._follow_model()
         return Job(feed, valid_feed, budget, None if lr is None else check_rate(lr), *others)
 
+    def _place_model(self) -> None:
+        if not self._stays:
+            self.model.to(self.device)
+        if self._fitter.state is None:  # not from a callback, in the middle of a step
+            self._learner.follow(devices_in(self.model)[0] if self._stays else self.device)
+
     def _follow_model(self) -> None:
-        self.model.to(self.device)
+        self._place_model()
         if self._followed is not None:
             follow(self.optimizer, self.model, self._followed)
             self._followed = set(self.model.parameters())
@@ -299,7 +311,7 @@ class Trainer:
                 yield feed
 
     def _onlooker(self, feed: Feed) -> tuple[State, Dispatcher, Learner, Carried, Feed]:
-        self.model.to(self.device)
+        self._place_model()
         plan, hooks = Plan(directions=directions_of(self._setup.metrics)), Dispatcher(self._setup.callbacks)
         state, last = new_state(plan, self._learner, self._fitter.carryover), self._fitter.job
         carried = self._learner.carried(hooks, data={"train": last and last.feed.data, "valid": feed.data})

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from ..base.accelerator import sent
 from ..base.errors import choose, listed, require, warn
 from ..base.tree import outline
 from ..metrics import ratio_metric
@@ -75,12 +76,14 @@ class CTCLoss(nn.Module):
         scores = scores if scores.dtype == torch.float64 else scores.float()
         losses = scores[:0].sum((0, 2))  # zeros that have a gradient
         if kept:
-            counts, index = [frames[each] for each in kept], torch.tensor(kept, device=scores.device)
+            counts, index = [frames[each] for each in kept], sent(torch.tensor(kept, device="cpu"), scores.device)
             targets = torch.tensor([label for each in kept for label in labels[each]], dtype=torch.long)
             logs = scores[:, index].log_softmax(2).to("cpu" if scores.is_mps else scores.device)  # MPS has no kernel
-            arguments = targets.to(logs.device), counts, [len(labels[each]) for each in kept], self.blank, "none"
+            arguments = sent(targets, logs.device), counts, [len(labels[each]) for each in kept], self.blank, "none"
             own = F.ctc_loss(logs, *arguments).to(scores.device)  # type: ignore[arg-type]
-            losses = losses.index_add(0, index, own / own.new_tensor(counts) if self.average_frames else own)
+            losses = losses.index_add(
+                0, index, own / sent(torch.tensor(counts, dtype=own.dtype), own.device) if self.average_frames else own
+            )
         if self.reduction == "none":
             return losses
         loss = losses.sum() / (max(1, len(kept)) if self.reduction == "mean" else 1)

@@ -106,7 +106,7 @@ def launch(
         return fn(*args)  # torchrun has started the processes already
     try:
         cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}  # for tracebacks
-        job = pack((fn, args, cells, shell() is not None))
+        job = pack((fn, args, cells, shell() is not None), keeps_devices=True)
     except Exception as error:
         raise ConfigError(
             f"The function, or something that it uses, cannot be sent to another process. {headline(error)}\n"

@@ -41,7 +41,7 @@ class RankOutcome:
 
 def _packed(outcome: RankOutcome, rank: int) -> bytes:
     try:
-        return pack(outcome)
+        return pack(outcome, keeps_devices=True)
     except Exception as error:
         if outcome.run is not None:
             return _packed(RankOutcome(None, outcome.failure, outcome.is_cause), rank)

@@ -14,11 +14,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ..base.devices import pick_device
+from ..base.accelerator import CPU, accelerator, ask
+from ..base.devices import devices_in, pick_device, stays
 from ..base.errors import ConfigError, choose, listed
 from ..base.shards import is_sharded
 from ..base.world import World
-from .engine import Engine, outline_of
+from .engine import Engine, backend_for, outline_of
 
 # %% auto #0
 __all__ = ['is_ranked', 'join', 'device_for', 'disagreements', 'make_engine']
@@ -29,30 +30,51 @@ def is_ranked() -> bool:
     return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
+_TASKS = {"srun": ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), "mpirun": ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")}
+
+
+def _refuse_strays(parallel: str) -> None:
+    "Several processes were asked for, by a launcher that does not tell them how to meet."
+    for launcher, names in _TASKS.items():
+        name = next((each for each in names if each in os.environ), "")
+        if (tasks := os.environ.get(name, "")).isdigit() and int(tasks) > 1:
+            raise ConfigError(
+                f'parallel="{parallel}" would train alone: {name} is {tasks}, but RANK and WORLD_SIZE are not set.\n'
+                f"Start one torchrun on each machine ({launcher} torchrun ... train.py), or set RANK, WORLD_SIZE, "
+                "LOCAL_RANK, MASTER_ADDR and MASTER_PORT in each task. To train alone, use parallel=False."
+            )
+
+
 def join(parallel: str | bool = "auto") -> World:
     "The processes that a trainer with this `parallel` trains with."
     if parallel is False or not choose("parallel", parallel, ("auto", "ddp", "fsdp")) or not dist.is_available():
         return World()
     if not (dist.get_world_size() > 1 if dist.is_initialized() else is_ranked()):
+        if parallel != "auto" and not dist.is_initialized() and "RANK" not in os.environ:
+            _refuse_strays(str(parallel))
         return World()
     from nbtrain.parallel.joining import group_of_job
 
     return group_of_job()
 
 
-def device_for(device: str | int | torch.device, world: World) -> torch.device:
-    "The device that `device` names. Of several ranks, each has the GPU of its `LOCAL_RANK`."
+def device_for(device: str | int | torch.device, world: World, model: nn.Module) -> torch.device:
+    "The device that `device` names for `model`. Of several ranks, each has the GPU of its `LOCAL_RANK`."
+    if stays(model, device):
+        return devices_in(model)[0]
     if world.size == 1:
-        return pick_device(device)
+        own = [each for each in devices_in(model) if each != CPU] if device == "auto" else []
+        return pick_device(own[0] if own else device)
+    kind = accelerator()
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"  # there are no collectives on MPS
-    if str(device) == "cuda" and torch.cuda.is_available():
-        present = torch.cuda.device_count()
+        device = kind if kind and backend_for(kind) else "cpu"
+    if kind and str(device) == kind:
+        present = torch.get_device_module(kind).device_count()
         device = int(os.environ.get("LOCAL_RANK", world.rank % present))
         if device >= present:
             raise ConfigError(f'This machine has more ranks than its {present} GPUs. Start fewer, or use device="cpu".')
-    if (chosen := pick_device(device)).type == "cuda":
-        torch.cuda.set_device(chosen)
+    if (chosen := pick_device(device)) != CPU:
+        torch.accelerator.set_device_index(chosen.index)
     return chosen
 
 # %% ../../nbs/parallel/index.ipynb #1210934d
@@ -73,10 +95,11 @@ def make_engine(
     modules: Sequence[nn.Module],
     optimizers: Sequence[Optimizer],
     device: torch.device,
+    moves: bool = True,
 ) -> Engine:
-    "The engine for `modules`, which it puts on `device`. The `optimizers` that are already made follow them."
+    "The engine for `modules`, which it `moves` to `device`. The `optimizers` that are already made follow them."
     shards = parallel == "fsdp" or any(map(is_sharded, modules[0].parameters()))
-    if world.size == 1 or not shards:
+    if moves and (world.size == 1 or not shards):
         for module in modules:
             module.to(device)
     if world.size == 1:
@@ -87,7 +110,7 @@ def make_engine(
     with world.together("making a trainer"):
         if isinstance(modules[0], nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise ConfigError("Give the trainer your own module, without the wrapper: it sees to the ranks itself.")
-        gpu = device.type == "cuda" and str(torch.cuda.get_device_properties(device).uuid)
+        gpu = str(getattr(ask(device, "get_device_properties"), "uuid", ""))
         gpus = world.gather("comparing the devices", gpu)
         if all(gpus) and len(set(gpus)) < world.size:
             raise ConfigError('Two ranks are on one GPU. Use device="auto", which gives each its own.')

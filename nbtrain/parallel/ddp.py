@@ -88,8 +88,9 @@ class DDPEngine(DistributedEngine):
             touched = [each for each in parameters_of(optimizer) if each.grad is not None and not each.grad.is_sparse]
             self._reduce(reducer, sum(0 * each.sum().real for each in touched))
 
-    def _reduce(self, reducer: nn.Module, loss: Any) -> None:
+    def _reduce(self, reducer: DistributedDataParallel, loss: Any) -> None:
         with self.world.reducing():
+            (0 * reducer.module.ends["spare"]).sum().backward()
             reducer(loss).backward()
             self.share_buffers()
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from nbtrain.parallel.group import Group
 
 # %% auto #0
-__all__ = ['ALIKE', 'Engine', 'graph_of', 'muted', 'DistributedEngine', 'outline_of']
+__all__ = ['ALIKE', 'Engine', 'graph_of', 'muted', 'DistributedEngine', 'backend_for', 'outline_of']
 
 # %% ../../nbs/parallel/engine.ipynb #e6d6e568
 class Engine:
@@ -130,6 +130,12 @@ class DistributedEngine(Engine):
         self.share_buffers()
 
 # %% ../../nbs/parallel/engine.ipynb #1918aabb
+def backend_for(kind: str) -> str | None:
+    "The back end that has collectives for this `kind` of accelerator, if torch has one. MPS has none."
+    backend = dist.Backend.default_device_backend_map.get(kind)
+    return backend if backend and backend != "gloo" and dist.is_backend_available(backend) else None
+
+
 def outline_of(modules: Sequence[nn.Module]) -> dict[str, str]:
     "What must be the same on all ranks before their `modules` can be trained as one."
     named = {

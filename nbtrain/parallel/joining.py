@@ -16,7 +16,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..base.accelerator import accelerator
 from ..base.errors import ConfigError, positive
+from .engine import backend_for
 from .group import Group
 
 # %% auto #0
@@ -64,9 +66,10 @@ def _start(store: Any, timeout: float) -> None:
             f"RANK and WORLD_SIZE are set, but this process could not meet the others: {error}\n"
             "Start them all with torchrun or launch; to train here alone, use parallel=False."
         ) from error
-    if (gpu := int(os.environ.get("LOCAL_RANK", 0))) < torch.cuda.device_count():
-        torch.cuda.set_device(gpu)  # before the program's own .cuda() can put every rank on the first
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    kind, gpu = accelerator(), int(os.environ.get("LOCAL_RANK", 0))
+    if kind and gpu < torch.accelerator.device_count():
+        torch.accelerator.set_device_index(gpu)  # before the program's own .cuda() can put every rank on the first
+    backend = f"cpu:gloo,{kind}:{own}" if kind and (own := backend_for(kind)) else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout))
 
 # %% ../../nbs/parallel/joining.ipynb #9735c521

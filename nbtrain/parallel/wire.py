@@ -17,8 +17,10 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch import nn
 
-from ..base.errors import RankFailure, headline, is_poisoned
+from ..base.accelerator import accelerator
+from ..base.errors import RankFailure, headline, is_poisoned, warn
 from ..base.shards import is_sharded
 
 # %% auto #0
@@ -27,6 +29,18 @@ __all__ = ['Packer', 'pack', 'failure_of']
 # %% ../../nbs/parallel/wire.ipynb #40b7cd29
 def _rebuild_tensor(raw: Any, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
     return torch.from_numpy(raw).view(dtype).reshape(shape)
+
+
+def _rebuild_on(kind: str, tensor: torch.Tensor, leaf: type, requires_grad: bool) -> torch.Tensor:
+    if kind == accelerator():
+        tensor = tensor.to(kind)  # which is this rank's own
+    else:
+        warn(f"A tensor was sent from a {kind} device to a process that has none, so it is on the CPU.", is_local=True)
+    return nn.Parameter(tensor, requires_grad) if leaf is nn.Parameter else tensor.requires_grad_(requires_grad)
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _rebuild_error(parts: bytes, words: str, cause: BaseException | None) -> BaseException:
@@ -51,6 +65,8 @@ def _parts(error: BaseException) -> bytes:
 class Packer(cloudpickle.Pickler):
     "cloudpickle, with rules for errors and tensors."
 
+    keeps_devices = False  # whether a GPU's tensors arrive on the receiver's GPU
+
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, BaseException):
             return _rebuild_error, (_parts(thing), headline(thing), thing.__cause__)
@@ -61,6 +77,9 @@ class Packer(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(thing),)
         if is_sharded(thing):
             raise TypeError("a sharded tensor has only the rows of one rank")
+        if self.keeps_devices and type(thing) in (torch.Tensor, nn.Parameter) and not (thing.is_cpu or thing.is_meta):
+            arguments = thing.device.type, thing.detach().cpu(), type(thing), thing.requires_grad
+            return _rebuild_on, arguments, vars(thing) or None, None, None, _set_attributes
         is_dense = type(thing) is torch.Tensor and thing.layout == torch.strided and not thing.is_nested
         if is_dense and thing.numel() and not (thing.is_quantized or thing.is_meta or thing.requires_grad):
             flat = thing.cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
@@ -68,10 +87,11 @@ class Packer(cloudpickle.Pickler):
         return super().reducer_override(thing)
 
 
-def pack(thing: Any) -> bytes:
-    "`thing`, for `pickle.loads` in another process."
-    file = io.BytesIO()
-    Packer(file).dump(thing)
+def pack(thing: Any, keeps_devices: bool = False) -> bytes:
+    "`thing`, for `pickle.loads` in another process. Its tensors arrive on the CPU, unless it `keeps_devices`."
+    packer = Packer(file := io.BytesIO())
+    packer.keeps_devices = keeps_devices
+    packer.dump(thing)
     return file.getvalue()
 
 # %% ../../nbs/parallel/wire.ipynb #4991364b

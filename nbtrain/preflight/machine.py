@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..base.accelerator import accelerator
 from .check import CheckType, PreflightCheck, PreflightContext
 from .report import CheckResult
 from .sample import CannotApply
@@ -98,7 +99,7 @@ def gpu_available() -> PreflightCheck:
     "An optional check that there is a GPU."
 
     def check(data: Any, context: PreflightContext) -> CheckResult:
-        if torch.cuda.is_available() or torch.backends.mps.is_available():
+        if accelerator():
             return CheckResult.passed("A GPU is available.")
         why = "Check the driver and CUDA_VISIBLE_DEVICES." if torch.version.cuda else "This build of torch has no CUDA."
         return CheckResult.warning("There is no GPU, so training will use the CPU.", repair=why)
