@@ -51,8 +51,8 @@ from nbtrain.testing import toy_data
 DATA, VALID = to_device((list(batches(32, shuffle=False)), [toy_data(32, seed=1)]), torch.device(DEVICE))
 
 
-def toy_model():
-    return testing.toy_model().to(DEVICE)
+def toy_model(seed=0):
+    return testing.toy_model(seed).to(DEVICE)
 
 
 def sgd(model):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import DEVICE
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -136,7 +136,7 @@ def test_no_gradient_leaks():
         phases.append(state.phase)
 
     steps = {"d": lambda model, x: model.d(model.g(x)).mean(), "g": lambda model, x: model.d(model.g(x)).std()}
-    rows, phases = torch.rand(8, 2), []
+    rows, phases = torch.rand(8, 2, device=DEVICE), []
     gan_trainer(steps=steps, g={"every": 2}, callbacks=[DebugCallback("after_backward", alone)]).fit([rows], steps=4)
     assert phases == ["d", "d", "g"] * 2
 

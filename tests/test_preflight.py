@@ -52,7 +52,7 @@ class Restless(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.net, self.calls, self.last, self.seen = toy_model(), 0, torch.zeros(3), []
+        self.net, self.calls, self.last, self.seen = toy_model(), 0, torch.zeros(3, device=DEVICE), []
         self.noise, self.scale, self.first = np.random.default_rng(0), nn.Parameter(torch.ones(3)), True
 
     def forward(self, x):

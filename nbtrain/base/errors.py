@@ -13,7 +13,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, redirect_stderr
+from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -346,9 +346,13 @@ def require(module: str, extra: str) -> Any:
         raise ImportError(f"This needs {missing}, from nbtrain's {extra!r} extra. Run: {command}") from error
 
 # %% ../../nbs/base/errors.ipynb #d8e586f6
-def release(error: BaseException) -> None:
-    "Drop the variables held by the finished frames of `error` and of all that it carries."
+def release(error: BaseException, callers: bool = False) -> None:
+    "Drop the variables held by the finished frames of `error`, of all that it carries, and perhaps of their `callers`."
     carried = [*getattr(error, "later", ()), *(failure.error for failure in getattr(error, "failures", ()))]
     for each in (error, *carried):
         for cause in causes(each):
             traceback.clear_frames(cause.__traceback__)
+            if callers and cause.__traceback__:
+                for frame, _ in traceback.walk_stack(cause.__traceback__.tb_frame):
+                    with suppress(RuntimeError):  # it is still running
+                        frame.clear()

@@ -83,9 +83,12 @@ _MAX_LENGTH = 200_000
 
 
 class Memo:
-    "What `places` and `things` hold now, with at most `budget` bytes of large tensors copied."
+    "What `places` and `things` hold now, with at most `budget` bytes of large tensors copied, perhaps `on_host`."
 
-    def __init__(self, places: Iterable[Place], things: Iterable[Any], budget: float = math.inf) -> None:
+    def __init__(
+        self, places: Iterable[Place], things: Iterable[Any], budget: float = math.inf, on_host: bool = False
+    ) -> None:
+        self._on_host = on_host  # which spares a GPU's memory, and makes the host wait
         self.places = [(place, place.get()) for place in places]
         self.containers: list[tuple[Any, list[Any]]] = []
         self.tensors: list[tuple[torch.Tensor, torch.Tensor, Any, bool]] = []  # with data, gradient, requires_grad
@@ -118,7 +121,7 @@ class Memo:
             if is_dense(data) and not (data.numel() > 1 and 0 in data.stride()) and not data.is_inference():
                 is_watched = self._watches_weights and isinstance(thing, nn.Parameter) and data.nbytes > 2**16
                 if not CAN_DISPATCH or (not is_watched and self._affords(data.nbytes)):
-                    self.copies.append((data, data.clone()))
+                    self.copies.append((data, data.to("cpu", copy=True) if self._on_host else data.clone()))
                 else:
                     self.watched.setdefault(data.untyped_storage().data_ptr(), []).append(data)
 
@@ -158,7 +161,7 @@ class Memo:
         for generator, state in self.states:
             rng.set_state(generator, state)
         for now, before in self.overwritten():
-            now[...] = before
+            now[...] = before if isinstance(now, np.ndarray) else before.to(now.device)
         for tensor, data, gradient, requires_grad in self.tensors:
             if is_dense(tensor) and not tensor.is_set_to(data):
                 tensor.data = data
@@ -192,7 +195,7 @@ class Undo(Memo):
         places = [Place("", "", each, "__class__", None) for each in modules]  # a lazy layer takes another class
         places += [place for place in reach.places.values() if place.table is None or place.table is place.holder]
         tables += [part for each in things if isinstance(each, Optimizer) for part in held_by(each)]
-        super().__init__(places, {id(each): each for each in (*things, *tables)}.values(), budget)
+        super().__init__(places, {id(each): each for each in (*things, *tables)}.values(), budget, on_host=True)
         self.containers += [(attributes_of(each), []) for each in entered if not attributes_of(each)]
         self.generators = list({id(each): each for each in (*rng.owned(*roots), *dict(self.states))}.values())
         streams = (each for each in things if isinstance(each, Iterator) and not hasattr(each, "fileno"))

@@ -132,6 +132,6 @@ class Carried(Keeper):
         others = [place.value for place in places if isinstance(place.value, torch.optim.Optimizer)]
         others = [each for each in others if each not in self.job.optimizers.values()]
         with state_kept(self.survey, places), ExitStack() as undo:
-            undo.callback(Memo((), [part for each in others for part in held_by(each)]).put_back)
+            undo.callback(Memo((), [part for each in others for part in held_by(each)], on_host=True).put_back)
             keep_gradients(undo, {place.value for place in places if isinstance(place.value, nn.Parameter)})
             yield

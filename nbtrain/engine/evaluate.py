@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..base.errors import ConfigError, TrainingError, release, step_error
+from ..base.errors import ConfigError, TrainingError, step_error
 from ..base.preserve import unchanged
 from ..base.tree import batch_size, join, map_leaves, to_cpu
 from ..core.callback import Dispatcher
@@ -56,7 +56,6 @@ def measure(
             except TrainingError:
                 raise
             except Exception as error:
-                release(error)
                 raise step_error("A validation step", error, plain_indices(samples)) from error
             finally:
                 state.phase = None
@@ -94,7 +93,6 @@ def gather(
             except TrainingError:
                 raise
             except Exception as error:
-                release(error)
                 failure = step_error("Predicting", error, plain_indices(state.samples))
                 if step is None:
                     failure.message += (

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..base import rng
-from ..base.errors import CheckpointError, ConfigError, TrainingError, WorkerError, warn
+from ..base.errors import CheckpointError, ConfigError, TrainingError, WorkerError, release, warn
 from ..base.preserve import tentatively
 from ..checkpoint.files import forget_latest
 from ..checkpoint.format import SavedFit
@@ -82,6 +82,9 @@ class Fits:
             self._threads.append(own)
         try:
             yield
+        except BaseException as error:
+            release(error)  # a notebook keeps the last traceback, and with it the activations in its frames
+            raise
         finally:
             with _TURNS:
                 self._threads.pop()

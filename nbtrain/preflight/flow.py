@@ -19,16 +19,17 @@ from .check import PreflightContext, model_check
 from .probe import Probe
 from .report import CheckResult
 from .sample import CannotApply, tensors_of
-from .watch import BY_CLASS, DISTANCES, LossCall
+from .watch import BY_CLASS, DISTANCES, LossCall, thinned
 
 # %% auto #0
 __all__ = ['sample_leak', 'ignores_input', 'future_leak', 'target_shift']
 
 # %% ../../nbs/preflight/flow.ipynb #15de2132
-def _moved(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+def _moved(probe: Probe, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     if before.shape != after.shape:
         raise CannotApply("The shape of the output depends on the values of the input.")
-    noise = max(1e-5 if before.is_cpu else 2e-3, 8 * torch.finfo(before.dtype).eps)  # a GPU may multiply in TF32
+    is_exact = probe.updaters[0].forward.kind == "cpu"  # a GPU may multiply in TF32
+    noise = max(1e-5 if is_exact else 2e-3, 8 * torch.finfo(before.dtype).eps)
     size = before.float().nan_to_num(0, 0, 0).abs().clamp(max=1e3).mean()
     return (after.float() - before.float()).abs() > noise * size
 
@@ -55,11 +56,11 @@ def _swapped(probe: Probe, entry: Any, count: int, parity: int, dim: int = 0) ->
 
 
 def _mixes(probe: Probe, entry: Any, count: int, base: torch.Tensor, dim: int = 0) -> bool:
-    even = _moved(base, _swapped(probe, entry, count, 0, dim))
+    even = _moved(probe, base, _swapped(probe, entry, count, 0, dim))
     axes = [axis for axis, size in enumerate(base.shape) if size == count]
     if any(not even.movedim(axis, 0)[1::2].any() for axis in axes):
         return False
-    return dim in axes or bool((even & _moved(base, _swapped(probe, entry, count, 1, dim))).any())
+    return dim in axes or bool((even & _moved(probe, base, _swapped(probe, entry, count, 1, dim))).any())
 
 
 def _is_one_whole(probe: Probe, entry: Any, count: int) -> bool:
@@ -169,7 +170,7 @@ def _pairings(probe: Probe) -> Iterator[_Pairing]:
     trial = probe.working
     for number, call in enumerate(trial.watcher.calls):
         is_tokens = call.kind in BY_CLASS and call.target is not None and not call.target.is_floating_point()
-        if not is_tokens and not (call.kind in DISTANCES and call.input.shape == getattr(call.target, "shape", None)):
+        if not is_tokens and not (call.kind in DISTANCES and call.shape == getattr(call.target, "shape", None)):
             continue
         for path, tokens in tensors_of(trial.entry).items():
             if tokens.ndim > 1 and tokens.numel() and tokens.is_floating_point() != is_tokens and "labels" not in path:
@@ -191,15 +192,16 @@ def _reacts(probe: Probe, pairing: _Pairing) -> tuple[int, torch.Tensor]:
         here.copy_(here + high - low if tokens.is_floating_point() else torch.where(here == high, other, high))
         return map_leaves(lambda leaf: changed if leaf is tokens else leaf, entry)
 
-    scores = []
-    for each in (None, edit):
+    def scores(edit: Any) -> torch.Tensor:
         with probe.sandbox(training=False), torch.enable_grad():  # so that the same calls are noted as in training
-            calls = probe.attempt(probe.part, backward=False, edit=each, keeps_large=True).watcher.calls
+            calls = probe.attempt(probe.part, backward=False, edit=edit, keeps_large=True).watcher.calls
         if len(calls) != len(probe.trial.watcher.calls):
             raise CannotApply("The step does something else in eval mode.")
-        call = calls[pairing.number]
-        scores.append(pairing.by_time(call.input.movedim(1, -1) if call.kind in BY_CLASS else call.input))
-    return place, _moved(*scores).any(2) & pairing.counted
+        if (call := calls[pairing.number]).kind not in BY_CLASS:
+            return thinned(pairing.by_time(call.input), 0, 1)
+        return pairing.by_time(thinned(call.input, 0, *range(2, len(call.shape))).movedim(1, -1))
+
+    return place, _moved(probe, scores(None), scores(edit)).any(2) & pairing.counted
 
 
 @model_check

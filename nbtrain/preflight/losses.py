@@ -19,7 +19,7 @@ from .labels import column_of
 from .probe import Probe
 from .report import CheckResult
 from .sample import CannotApply
-from .watch import BY_CLASS, DISTANCES, LossCall
+from .watch import BY_CLASS, DISTANCES, LossCall, thinned
 
 # %% auto #0
 __all__ = ['reach', 'double_activation', 'normalized_dimension', 'log_probabilities', 'broadcast', 'output_range',
@@ -36,7 +36,7 @@ def _calls(context: PreflightContext, *kinds: str) -> list[LossCall]:
 
 
 def _sums_to_one(values: torch.Tensor, dim: int, logs: bool = False) -> bool:
-    tolerance, values = 1e-4 if values.element_size() > 2 else 2e-2, values.float()
+    tolerance, values = 1e-4 if values.element_size() > 2 else 2e-2, thinned(values, dim).float()
     if values.shape[dim] < 2 or not (logs or values.min() >= 0):
         return False
     return bool(((values.logsumexp(dim) if logs else values.sum(dim) - 1).abs() < tolerance).all())
@@ -46,7 +46,7 @@ _amplified: WeakKeyDictionary[Probe, list[tuple[float, float]]] = WeakKeyDiction
 
 
 def _limits(call: LossCall, is_positive: bool) -> tuple[float, float]:
-    values = call.input.float().flatten()
+    values = thinned(call.input).float().flatten()
     if call.learns or len(values) < 6 or values.isnan().any() or values.min() == values.max():
         return -math.inf, math.inf  # a parameter that comes after the last layer can move any limit
     low, high = (float(end) for end in values.aminmax())
@@ -61,9 +61,10 @@ def reach(call: LossCall, probe: Probe) -> tuple[float, float]:
     "The lowest and highest value that the input of `call` can ever have; infinite where no limit was found."
     calls = probe.trial.watcher.calls
     if probe not in _amplified:
+        signs = [bool(each.input.min() >= 0) for each in calls]
         again = probe.run(backward=False, amplify=True, keeps_large=True).watcher.calls
-        alike = takewhile(lambda pair: pair[0].input.shape == pair[1].input.shape, zip(calls, again))
-        _amplified[probe] = [_limits(amplified, bool(usual.input.min() >= 0)) for usual, amplified in alike]
+        alike = takewhile(lambda each: each[0].shape == each[1].shape, zip(calls, again, signs))
+        _amplified[probe] = [_limits(amplified, is_positive) for _, amplified, is_positive in alike]
     return next((limits for each, limits in zip(calls, _amplified[probe]) if each is call), (-math.inf, math.inf))
 
 
@@ -115,11 +116,11 @@ def normalized_dimension(data: Any, context: PreflightContext) -> CheckResult:
                 repair,
             )
         for earlier in context.prober().trial.watcher.calls if call.kind == "nll_loss" else ():
-            is_source = earlier.kind == "log_softmax" and earlier.input.numel() == values.numel()  # reshaped since
-            if is_source and earlier.input.shape[earlier.class_dim] != values.shape[right] and not normal:
+            is_source = earlier.kind == "log_softmax" and earlier.shape.numel() == values.numel()  # reshaped since
+            if is_source and earlier.shape[earlier.class_dim] != values.shape[right] and not normal:
                 return CheckResult.warning(
                     f"nll_loss gets {values.shape[right]} classes, but log_softmax ran over dimension "
-                    f"{earlier.class_dim} of {list(earlier.input.shape)}.",
+                    f"{earlier.class_dim} of {list(earlier.shape)}.",
                     repair=repair,
                 )
     return CheckResult.passed("Nothing is normalised over another dimension than the classes.")
@@ -130,7 +131,7 @@ def log_probabilities(data: Any, context: PreflightContext) -> CheckResult:
     "A loss that wants probabilities, or their logarithms, gets them."
     context.unless("normalized_dimension")
     for call in _calls(context, "nll_loss", "kl_div", "ctc_loss", "binary_cross_entropy"):
-        low, high = call.input.float().aminmax()
+        low, high = (each.float() for each in call.input.aminmax())
         span = f"values from {low:.2g} to {high:.2g}"
         if call.kind == "binary_cross_entropy":
             if low < 0 or high > 1:
@@ -151,7 +152,7 @@ def broadcast(data: Any, context: PreflightContext) -> CheckResult:
     "Outputs and targets have the same shape."
     for call in _calls(context, *DISTANCES, "difference", "kl_div", "poisson_nll_loss", "gaussian_nll_loss"):
         assert call.target is not None
-        ours, theirs = call.input.shape, call.target.shape
+        ours, theirs = call.shape, call.target.shape
         try:
             both = torch.broadcast_shapes(ours, theirs)
         except RuntimeError:
@@ -210,8 +211,9 @@ def output_range(data: Any, context: PreflightContext) -> CheckResult:
 def against_chance(calls: list[LossCall]) -> Iterator[tuple[LossCall, float, float]]:
     "Each call whose chance level is known, with its mean loss and that level."
     for call in (call for call in calls if call.learns and call.target is not None):
-        values, target = call.input.float(), call.target
-        assert target is not None
+        assert call.target is not None
+        values = call.input.float()
+        target = call.target.to(values.device)
         if call.kind in ("cross_entropy", "nll_loss") and values.ndim > 1 and values.shape[1] > 1:
             options = {} if target.is_floating_point() else {"ignore_index": call.ignore_index}
             if not target.is_floating_point() or _sums_to_one(target, 1):
@@ -220,7 +222,7 @@ def against_chance(calls: list[LossCall]) -> Iterator[tuple[LossCall, float, flo
         elif call.kind == "binary_cross_entropy_with_logits":
             yield call, float(F.binary_cross_entropy_with_logits(values, target.float())), math.log(2)
         elif call.kind in (*DISTANCES, "difference") and values.shape == target.shape and target.numel() > 7:
-            yield call, float((values - target.float()).square().mean()), float(target.float().var())
+            yield call, float(F.mse_loss(values, target.float())), float(target.float().var())
 
 
 @preflight_check(check_type=CheckType.CONFIGURATION, required=False)
@@ -238,7 +240,7 @@ def initial_loss(data: Any, context: PreflightContext) -> CheckResult:
             continue
         what, guess = ("mean squared error", "the mean") if is_squared else (call.kind, "evenly")
         message = f"The first {what} is {loss:.3g}; guessing {guess} would give {chance:.3g}."
-        is_own_target = column_of(call, probe) is None and call.input.shape[1:2] >= call.input.shape[:1]  # contrastive
+        is_own_target = column_of(call, probe) is None and call.shape[1:2] >= call.shape[:1]  # contrastive
         if loss > (100 * max(1, chance) if is_squared else (3 * chance + 3) * (6 if is_tied or is_own_target else 1)):
             repair = (
                 "Scale the initial weights down, above all the last layer's"

@@ -21,7 +21,7 @@ from torch.nn.parameter import is_lazy
 
 from ..base import rng
 from ..base.compat import DispatchMode, eagerly, table_of
-from ..base.errors import DatasetError, NonFiniteError, StepError, TrainingError, headline
+from ..base.errors import DatasetError, NonFiniteError, StepError, TrainingError, headline, release
 from ..base.modules import modes_of, names_of, parameters_of, set_modes, start_training
 from ..base.shards import is_sharded
 from ..base.tree import leaves
@@ -38,6 +38,7 @@ from .readers import read
 from .report import CheckResult, Status
 from .sample import CannotApply, Sample, SampledBatch, tensors_of
 from .trial import Trial, try_batch
+from .watch import thinned
 
 # %% auto #0
 __all__ = ['SECONDS', 'ProbeData', 'Sandbox', 'Probe']
@@ -124,6 +125,7 @@ class Sandbox(ProbeData):
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self.is_sharded = loop.learner.engine.mesh is not None
         self._again: Trial | None = None  # the shared trial with its large tensors, until the model is next run
+        self._errors: list[TrainingError] = []
 
     @contextmanager
     def opened(self) -> Iterator[Self]:
@@ -139,6 +141,7 @@ class Sandbox(ProbeData):
             ]
         self.undo = Undo(*[] if self.is_sharded else roots)
         with ExitStack() as stack:
+            stack.callback(self._let_go)
             if self.is_sharded:
                 stack.enter_context(_HandsOff())
             stack.enter_context(eagerly())  # compiling for a probe would take far longer than the probe
@@ -155,6 +158,12 @@ class Sandbox(ProbeData):
                 self.undo = Undo(*roots)
             stack.callback(self.undo.put_back)  # for a user's check that calls the model itself
             yield self
+
+    def _let_go(self) -> None:
+        "A trial's error leads to the frames of the check that ran it, and those hold tensors."
+        self._again = None
+        while self._errors:
+            release(self._errors.pop(), callers=True)
 
     def held_by(self, updater: Updater) -> list[torch.Tensor]:
         "The parameters of an updater's optimizer, as the probe knows them."
@@ -199,7 +208,9 @@ class Sandbox(ProbeData):
         self._again = None
         samples = list(part.rows) if part.has_indices else []
         held = {updater: self.held_by(updater) for updater in self.updaters}
-        return try_batch(self.model, held, part.batch, samples, backward, **options)
+        trial = try_batch(self.model, held, part.batch, samples, backward, **options)
+        self._errors += [trial.error] if trial.error else []
+        return trial
 
 # %% ../../nbs/preflight/probe.ipynb #22294e0e
 class Probe(Sandbox):
@@ -261,8 +272,9 @@ class Probe(Sandbox):
         return self.trial
 
     def output_for(self, entry: tuple[Any, Any]) -> torch.Tensor:
-        "The model's main output for these arguments, with the same random draws each time. Call it in a `sandbox`."
-        (args, kwargs), self._again = copied(entry), None
+        "The model's main output for `entry`, thinned, with the same random draws each time. Call it in a `sandbox`."
+        self._again = None
+        args, kwargs = self.trial.as_given(entry)
         seed_quietly(0)
         try:
             with torch.no_grad():
@@ -272,7 +284,8 @@ class Probe(Sandbox):
         found = [each for each in tensors_of(entry_of(output, "logits", output)).values() if each.is_floating_point()]
         if not found or not is_dense(found[0]):
             raise CannotApply("The model gives no tensor with a row for each sample.")
-        return found[0].clone()
+        rows = {size for each in tensors_of(entry).values() for size in each.shape[:2]}  # samples, and steps of time
+        return thinned(found[0], 0, *(dim for dim, size in enumerate(found[0].shape) if size in rows))
 
     def explain(self, part: SampledBatch, error: NonFiniteError) -> NonFiniteError:
         "`error`, with the layer and the samples that the guard would have named."

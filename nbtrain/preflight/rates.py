@@ -9,6 +9,7 @@ import copy
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ..base.compat import closed_form, inner_schedulers
 from ..base.errors import ConfigError, NonFiniteError, counted, headline, step_error
 from ..base.modules import parameters_of
 from ..base.tree import map_leaves
-from ..base.undo import Undo, is_dense, seed_quietly
+from ..base.undo import Memo, Undo, is_dense, seed_quietly
 from ..data.identity import spread
 from ..engine.update import Updater
 from .check import CheckType, PreflightCheck, PreflightContext, preflight_check
@@ -32,12 +33,19 @@ from .trial import all_finite
 __all__ = ['twins', 'rates_ahead', 'schedule_length', 'trial_losses', 'learning_rate', 'overfit_one_batch']
 
 # %% ../../nbs/preflight/rates.ipynb #9bc54672
+def _moments(optimizer: Any) -> list[Any]:
+    "The tensors of its state that are on a GPU, which may have no room for a copy."
+    tables = [each for each in optimizer.state.values() if isinstance(each, dict)]
+    return [each for table in tables for each in table.values() if is_dense(each) and not each.is_cpu]
+
+
 def twins(probe: Probe, updater: Updater, with_state: bool = True) -> tuple[Any, Any]:
-    "Copies of an updater's optimizer and of its scheduler, if it has one that goes by steps."
+    "Copies of an updater's optimizer, which shares its `_moments`, and of its scheduler, if that goes by steps."
     optimizer, scheduler = updater.optimizer, probe.loop.schedules[updater.name].scheduler
     twin = object.__new__(type(optimizer))
     shared: dict[int, Any] = {id(own): each for own, each in zip(parameters_of(optimizer), probe.held_by(updater))}
     shared |= {id(optimizer): twin, id(probe.model): probe.model} | ({} if with_state else {id(optimizer.state): {}})
+    shared |= {id(each): each for each in _moments(optimizer)}
     for name, value in vars(optimizer).items():
         if name != "step":  # a scheduler has wrapped it, around the original
             vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else copy.deepcopy(value, shared)
@@ -166,7 +174,9 @@ def trial_losses(
             scheduler.step()
 
     losses: list[list[float]] = []
-    with probe.sandbox():
+    with probe.sandbox(), ExitStack() as undo:
+        moments = [each for updater in probe.updaters for each in _moments(updater.optimizer)]
+        undo.callback(Memo((), moments, on_host=True).put_back)
         while len(losses) <= steps and not (losses and losses[-1][0] <= enough):
             seed_quietly(0)
             trial = probe.attempt(part, backward=len(losses) < steps, update=update)

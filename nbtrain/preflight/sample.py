@@ -169,7 +169,8 @@ class Sample(NumberedBatches):
             yield from ((part.rows, part.tensors[path]) for part in self.parts if path in part.tensors)
             return
         column = self.whole[path]
-        size = max(1, 2**22 // max(1, math.prod(column.shape[1:])))
+        most = 2**22 if column.is_cpu else max(2**16, column.numel() // 64)  # the data may nearly fill its GPU
+        size = max(1, min(most, 2**22) // max(1, math.prod(column.shape[1:])))
         for start in range(0, self.total, size):
             if self.rows is None:
                 yield range(start, min(start + size, self.total)), column[start : start + size]

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..base.accelerator import CPU
 from ..base.errors import NonFiniteError, TrainingError, is_poisoned, release, step_error
-from ..base.tree import detached, leaves, to_cpu
+from ..base.tree import detached, leaves, map_leaves, to_cpu, to_device
 from ..base.undo import is_dense
 from ..checks import count_nonfinite
 from ..core.callback import Dispatcher
@@ -37,7 +38,10 @@ class Trial:
     results: list[Result] = field(default_factory=list)  # one for each phase
     error: TrainingError | None = None  # what the fit would have raised
     reached: set[torch.Tensor] = field(default_factory=set)  # all that got a gradient, in the model or not
-    entry: tuple[Any, Any] | None = None  # the arguments of the first call of the model
+    entry: tuple[Any, Any] | None = None  # the arguments of the first call of the model, on the CPU
+    entry_devices: list[torch.device] = field(default_factory=list)  # where each of their tensors was
+    stage: str = ""  # what is being done, for the words of an error
+    device: torch.device | None = None  # where the results were, if they have been moved to the CPU
 
     @property
     def loss(self) -> float:
@@ -47,20 +51,33 @@ class Trial:
     @property
     def outputs(self) -> Any:
         "What the metrics would get."
-        return self.results[0].outputs if self.results else None
+        return self._back(self.results[0].outputs) if self.results else None
 
     @property
     def targets(self) -> Any:
         "Likewise, the targets."
-        return self.results[0].targets if self.results else None
+        return self._back(self.results[0].targets) if self.results else None
+
+    def _back(self, values: Any) -> Any:
+        return values if self.device is None else to_device(values, self.device)
+
+    def as_given(self, entry: Any) -> Any:
+        "A copy of `entry`, or of a changed form of it, with each tensor where the model got it."
+        places = iter(self.entry_devices)
+        return map_leaves(lambda x: x.to(next(places)) if isinstance(x, torch.Tensor) else x, copied(entry))
 
 # %% ../../nbs/preflight/trial.ipynb #1e66efad
+def _host_copy(leaf: Any) -> Any:
+    return leaf.detach().to(CPU, copy=True) if isinstance(leaf, torch.Tensor) else copied(leaf)
+
+
 @contextmanager
 def _listening(model: nn.Module, trial: Trial, edit: Any) -> Iterator[None]:
     def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
         trial.watcher.depth += 1
         if trial.entry is None:
-            trial.entry = copied(detached((args, kwargs)))
+            trial.entry_devices = [x.device for _, x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+            trial.entry = map_leaves(_host_copy, (args, kwargs))
             return edit((args, kwargs)) if edit else None
 
     def after(*_: Any) -> None:
@@ -94,6 +111,39 @@ def _backward(trial: Trial, updater: Updater, held: Sequence[torch.Tensor], resu
             leaf.grad = gradient
 
 
+def _kept(trial: Trial, result: Result, device: torch.device) -> Result:
+    kept = replace(result, losses=to_cpu(result.losses), outputs=detached(result.outputs))
+    if trial.watcher.keeps_large:
+        return kept
+    if any(is_dense(x) and x.nbytes >= LARGE for _, x in leaves(result.outputs)):
+        kept.outputs = None
+    result.outputs, trial.device = None, device
+    return replace(kept, outputs=to_cpu(kept.outputs), targets=to_cpu(kept.targets))
+
+
+def _try_phase(
+    trial: Trial,
+    updater: Updater,
+    own: Sequence[torch.Tensor],
+    batch: Any,
+    samples: Sequence[Any],
+    backward: bool,
+    update: Callable[[Updater], Any] | None,
+) -> None:
+    scratch, hooks = State(updater.forward.model), Dispatcher()
+    trial.stage = "The forward pass" if torch.is_grad_enabled() else "A validation step"
+    updater.forward.prepare(scratch, hooks, copied(batch))
+    with trial.watcher:
+        result = updater.forward.run(scratch, hooks)
+    scratch.drop_batch()
+    trial.results.append(_kept(trial, result, updater.forward.device))
+    if result.weight and not math.isfinite(loss := float(trial.results[-1].losses["loss"])):
+        raise NonFiniteError(f"The loss was {loss}.", samples, "loss", to_cpu(batch))
+    trial.stage = "The backward pass"
+    if backward and result.weight and not _backward(trial, updater, own, result, update):
+        raise NonFiniteError("A gradient was not finite.", samples, "loss", to_cpu(batch))
+
+
 def try_batch(
     model: nn.Module,
     held: Mapping[Updater, Sequence[torch.Tensor]],  # each phase, with the parameters that it trains
@@ -106,25 +156,13 @@ def try_batch(
     keeps_large: bool = False,  # whether large outputs, and large inputs of losses, outlive the forward pass
 ) -> Trial:
     "One batch through every phase. It is for the caller to take back what that does to the model."
-    trial, scratch, hooks, stage = Trial(Watcher(amplify, keeps_large)), State(model), Dispatcher(), ""
+    trial = Trial(Watcher(amplify, keeps_large))
     try:
         with _listening(model, trial, edit):
             for updater, own in held.items():
-                stage = "The forward pass" if torch.is_grad_enabled() else "A validation step"
-                updater.forward.prepare(scratch, hooks, copied(batch))
-                with trial.watcher:
-                    result = updater.forward.run(scratch, hooks)
-                scratch.drop_batch()
-                if not keeps_large and any(is_dense(x) and x.nbytes >= LARGE for _, x in leaves(result.outputs)):
-                    result.outputs = None
-                trial.results.append(replace(result, losses=detached(result.losses), outputs=detached(result.outputs)))
-                if result.weight and not math.isfinite(loss := float(trial.results[-1].losses["loss"])):
-                    raise NonFiniteError(f"The loss was {loss}.", samples, "loss", to_cpu(batch))
-                stage = "The backward pass"
-                if backward and result.weight and not _backward(trial, updater, own, result, update):
-                    raise NonFiniteError("A gradient was not finite.", samples, "loss", to_cpu(batch))
+                _try_phase(trial, updater, own, batch, samples, backward, update)
     except Exception as error:
-        trial.error = step_error(stage, error, samples)
+        trial.error = step_error(trial.stage, error, samples)
         release(trial.error)
         if is_poisoned(error):
             raise trial.error from trial.error.__cause__

@@ -5,6 +5,7 @@
 # %% ../../nbs/preflight/watch.ipynb #f95d5fe7
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from ..base.compat import base_of
 from ..base.undo import is_dense
 
 # %% auto #0
-__all__ = ['BY_CLASS', 'BINARY', 'DISTANCES', 'LARGE', 'LossCall', 'OutOfRange', 'leaves_under', 'Watcher']
+__all__ = ['BY_CLASS', 'BINARY', 'DISTANCES', 'LARGE', 'LossCall', 'thinned', 'OutOfRange', 'leaves_under', 'Watcher']
 
 # %% ../../nbs/preflight/watch.ipynb #1d83f77e
 BY_CLASS = ("cross_entropy", "nll_loss", "multi_margin_loss")
@@ -41,6 +42,7 @@ class LossCall:
     held: torch.Tensor | Callable[[], torch.Tensor] | None  # the input, or a way to compute it again
     target: torch.Tensor | None
     options: Mapping[str, Any]
+    shape: torch.Size  # of the input
     learns: bool  # whether `input` has a gradient; when amplified, whether a parameter still affects it
 
     @property
@@ -52,12 +54,20 @@ class LossCall:
     def class_dim(self) -> int:
         "The dimension of `input` that holds the classes."
         if self.kind in BY_CLASS:
-            return min(1, self.input.ndim - 1)
-        return (self.options.get("dim") or 0) % self.input.ndim if self.kind == "log_softmax" else self.input.ndim - 1
+            return min(1, len(self.shape) - 1)
+        return (self.options.get("dim") or 0) % len(self.shape) if self.kind == "log_softmax" else len(self.shape) - 1
 
     @property
     def ignore_index(self) -> int:
         return self.options.get("ignore_index", -100)
+
+
+def thinned(values: torch.Tensor, *whole: int) -> torch.Tensor:
+    "A copy of `values` on the CPU. If it is large, with evenly spaced places of the dimensions that are not `whole`."
+    for dim in sorted(set(range(values.ndim)) - set(whole), key=lambda dim: -values.shape[dim]):
+        if (step := min(values.nbytes // LARGE, values.shape[dim] // 8)) > 1:
+            values = values[(*[slice(None)] * dim, slice(None, None, step | 1))]  # odd, as columns often alternate
+    return values.to("cpu", copy=True)
 
 
 @dataclass
@@ -85,11 +95,15 @@ def _is_weight(thing: Any) -> bool:
     return isinstance(thing, torch.Tensor) and isinstance(base_of(thing), nn.Parameter)
 
 # %% ../../nbs/preflight/watch.ipynb #046b6ada
-def _huge_like(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.nbytes >= LARGE:  # so many draws reach both ends
-        return torch.empty_like(tensor).uniform_(-200, 200)
-    huge = torch.linspace(-200, 200, tensor.numel(), device=tensor.device)
-    return huge[torch.randperm(len(huge), device=tensor.device)].view(tensor.shape).to(tensor.dtype)
+def _made_huge(output: torch.Tensor) -> torch.Tensor:
+    "In the memory of a layer's `output`, with a gradient that leads to no parameter."
+    values = output.detach()
+    if values.nbytes >= LARGE:  # so many draws reach both ends
+        values.uniform_(-200, 200)
+    else:
+        huge = torch.linspace(-200, 200, values.numel(), device="cpu")
+        values.copy_(huge[torch.randperm(len(huge), device="cpu")].view(values.shape))
+    return values.add_(values.new_zeros((), requires_grad=output.requires_grad))
 
 
 def _is_dropout(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
@@ -116,7 +130,7 @@ class Watcher(TorchFunctionMode):
         self.has_batch_statistics = False
         self.first_inputs: list[torch.Tensor] = []
         self._shape: Any = None  # of the latest layer's output
-        self._uniform: Any = object()  # the latest uniform noise in the shape of an activation
+        self._uniform: Any = tuple  # gives the latest uniform noise in the shape of an activation
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -134,26 +148,27 @@ class Watcher(TorchFunctionMode):
             self.has_batch_statistics |= bool(kwargs.get("training", args[5:6] == (True,)))
         elif _is_dropout(name, args, kwargs):
             self.dropout = name
-        elif name in _COMPARISONS and first is self._uniform and isinstance(second, float):
+        elif name in _COMPARISONS and first is self._uniform() and isinstance(second, float):
             self.dropout = "a mask made with rand"
         is_layer = name in _LAYERS or (name in _PRODUCTS and any(map(_is_weight, args)))
         if (is_layer or name in _OTHER_LAYERS) and not self.first_inputs:
-            self.first_inputs += [x.detach() for x in args if is_dense(x) and not _is_weight(x)][:1]
+            given = [x for x in args if is_dense(x) and not _is_weight(x)]
+            self.first_inputs += [x.detach().cpu() for x in given[:1]]
         result = func(*args, **kwargs)
         if is_layer:
             self._shape = result.shape
         elif self.depth and (name == "rand_like" or (name == "rand" and result.shape == self._shape)):
-            self._uniform = result
+            self._uniform = weakref.ref(result)
         if is_layer and self.amplify and result.is_floating_point():
-            return _huge_like(result).requires_grad_(result.requires_grad).clone()
+            return _made_huge(result)
         return result
 
     def _note(self, kind: str, input: Any, target: Any, options: Mapping[str, Any]) -> None:
         if is_dense(input) and input.ndim and input.numel() and len(self.calls) < _MOST_CALLS:
-            target = target.detach() if is_dense(target) else None
+            target = target.detach().cpu() if is_dense(target) else None
             learns = input.requires_grad and (not self.amplify or any(map(_is_weight, leaves_under(input))))
-            held = input.detach() if self.keeps_large or input.nbytes < LARGE else None
-            self.calls.append(LossCall(kind, held, target, options, learns))
+            held = input.detach().cpu() if input.nbytes < LARGE else input.detach() if self.keeps_large else None
+            self.calls.append(LossCall(kind, held, target, options, input.shape, learns))
 
     def _loss(self, name: str, input: Any, target: Any, options: Mapping[str, Any]) -> None:
         if name == "log_softmax":

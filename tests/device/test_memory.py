@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from meters import IS_SIMULATED, live, peak_of, simulated
+from meters import HOME, IS_SIMULATED, live, peak_of, simulated
 from support import PauseAt, make_trainer
 from torch import nn
 
@@ -60,6 +60,20 @@ def images(seed=0):
     return Batches(torch.randn(64, 3, 32, 32, generator=generator), torch.randint(4, (64,)), batch_size=16)
 
 
+def pixels(seed=0):
+    return Batches(*images(seed).columns[:1] * 2, batch_size=16)
+
+
+def table(seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    columns = torch.randn(20_000, 50, generator=generator), torch.randint(3, (20_000,), generator=generator)
+    return Batches(*(each.to(HOME) for each in columns), batch_size=2000, shuffle=not seed)
+
+
+def autoencoder():
+    return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 3, 1))
+
+
 def convolutions():
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
     return nn.Sequential(*layers)
@@ -71,6 +85,8 @@ JOBS = {
     "step, bf16": lambda: (Language(), {"loss": None, "step": step, "precision": "bf16"}, text),
     "own loss": lambda: (Language(), {"loss": None}, lambda seed=0: text(seed, is_mapping=True)),
     "mostly weights": lambda: (Language(256), {"loss": token_loss, "optimizer": torch.optim.SGD}, text),
+    "autoencoder": lambda: (autoencoder(), {"loss": F.mse_loss}, pixels),
+    "data on the device": lambda: (nn.Linear(50, 3), {}, table),
     "images": lambda: (convolutions(), {}, images),
 }
 
@@ -78,15 +94,16 @@ JOBS = {
 @pytest.mark.filterwarnings("ignore:(Preflight|This GPU only emulates)")
 @pytest.mark.parametrize("job", JOBS)
 def test_the_preflight_peaks_no_higher_than_training_and_holds_nothing(job):
-    model, options, data = JOBS[job]()
-    trainer, before = make_trainer(model, preflight=False, **options), live()
-    weights = sum(each.nbytes for each in model.parameters())
-    checker, reports = make_trainer(model, **options), []
-    checking = peak_of(lambda: reports.append(checker.check(data(), data(1), epochs=1)))
-    assert live() - before < 2**13 + (0 if IS_SIMULATED else 2**26)  # cuBLAS keeps a work space
-    training = peak_of(lambda: trainer.fit(data(), data(1), epochs=1))
-    assert reports[0]["training_step"].status == "passed"
-    assert weights + checking <= 1.15 * (weights + training)
+    start, (model, options, data) = live(), JOBS[job]()
+    trainer, data = make_trainer(model, **options), (data(), data(1))
+    plain = make_trainer(model, **{**options, "optimizer": trainer.optimizer}, preflight=False)
+    for _ in range(2):  # the second time, the optimizer has its state
+        before, reports = live(), []
+        checking = peak_of(lambda: reports.append(trainer.check(*data, epochs=1)))  # noqa: B023
+        assert live() - before < 2**13 + (0 if IS_SIMULATED else 2**26)  # cuBLAS keeps a work space
+        training = peak_of(lambda: plain.fit(*data, epochs=1))
+        assert reports[0]["training_step"].status == "passed"
+        assert before - start + checking <= 1.15 * (before - start + training)
 
 
 class Fails(Callback):
@@ -127,6 +144,8 @@ FAILURES = {
     "failure, preflight", [*((each, False) for each in FAILURES), *((each, True) for each in list(FAILURES)[-7:])]
 )
 def test_a_failure_frees_its_activations(failure, preflight):
+    if failure == "backward" and IS_SIMULATED:
+        pytest.skip("an exception in the backward pass aborts a process that has the simulated device")
     trainer = make_trainer(Language(), **{"loss": token_loss, "preflight": preflight, **FAILURES[failure]})
     before = live()
     with pytest.raises((TrainingError, KeyboardInterrupt)) as caught:
