@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OWN_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test quick docs package bench browser lint drift export edit outputs setup
+.PHONY: demo test quick gpu sim docs package bench browser lint drift export edit outputs setup
 
 demo: .venv/.demo
 	@$(BIN)/nbtrain demo
@@ -19,6 +20,17 @@ CORE_NOTEBOOKS := base core data engine checkpoint fit
 
 quick: .venv/.dev
 	$(PYTEST) $(CORE_TESTS:%=tests/test_%.py) $(CORE_NOTEBOOKS:%=nbs/%) $(ARGS)
+
+# With the torch that you have, or else with that in .venv. It installs nothing.
+HAS_TORCH := -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
+
+gpu:
+	@for python in "$(OWN_PYTHON)" $(BIN)/python; do \
+		if "$$python" $(HAS_TORCH) 2>/dev/null; then exec "$$python" scripts/gpu.py $(ARGS); fi; \
+	done; echo "No torch was found. Name a Python that has one, with PYTHON=..., or run make setup." >&2; exit 1
+
+sim: .venv/.dev
+	@$(BIN)/python scripts/gpu.py --simulated $(ARGS)
 
 browser: .venv/.dev .venv/.browser .venv/floors
 	$(BIN)/pytest tests/test_browser.py

@@ -38,7 +38,7 @@ def parse() -> tuple[list[str], Setting]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
-    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda", "mps"))
+    parser.add_argument("--device", default="cpu", help="cpu, or an accelerator such as cuda (default: cpu)")
     parser.add_argument("--threads", type=count, default=1, help="torch's threads (default: 1)")
     parser.add_argument("--rounds", type=count, help="instead of each part's own number")
     parser.add_argument("--quick", action="store_true", help="few rounds and small sizes: a check, not figures")

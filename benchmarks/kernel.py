@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from jupyter_client.manager import start_new_kernel
-
 from benchmarks.setting import ROOT, Setting
 
 
 @contextmanager
 def kernel(setting: Setting, listen: Callable[[dict[str, Any]], object] = bool) -> Iterator[Callable[..., Any]]:
     """A fresh kernel, as `call(function, *arguments)`. The function gets `setting` first, and returns plain data."""
+    from jupyter_client.manager import start_new_kernel  # only these parts need Jupyter
+
     manager, client = start_new_kernel(kernel_name="python3", cwd=str(ROOT), extra_arguments=["--log-level=ERROR"])
 
     def hear(message: dict[str, Any]) -> None:

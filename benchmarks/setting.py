@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from nbtrain.base.accelerator import ask
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -28,7 +30,7 @@ class Setting:
     def now(self) -> float:
         """Seconds, once the device has done all that it was given."""
         if self.device != "cpu":
-            torch.get_device_module(self.device).synchronize()
+            torch.accelerator.synchronize(self.device)
         return time.process_time() if self.cpu_time else time.perf_counter()
 
     def repeats(self, usual: int) -> int:
@@ -38,8 +40,7 @@ class Setting:
         """The hardware and the versions."""
         memory = psutil.virtual_memory().total / 2**30
         parts = [f"{platform.system()}, {os.cpu_count()} cores of {_processor()}, {memory:.0f} GiB"]
-        if self.device.startswith("cuda"):
-            parts.append(torch.cuda.get_device_name(self.device))
+        parts += filter(None, [ask(torch.device(self.device), "get_device_name")])
         versions = [f"Python {platform.python_version()}"]
         for name in ("torch", "lightning", "pytorch-ignite", "accelerate"):
             with suppress(metadata.PackageNotFoundError):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -45,19 +46,25 @@ def rows(title: str, costs: Costs) -> Iterator[list[str]]:
         yield [title * (name == PLAIN), name, f"{1e6 * step.median:,.0f}", against, f"{round(1e3 * fixed.median):,}"]
 
 
+def _rivals() -> Mapping[str, loops.Loop]:
+    try:
+        from benchmarks.rivals import RIVALS
+    except ModuleNotFoundError as error:  # `make gpu` uses an environment as it finds it
+        print(f"The rivals are left out, for want of {error.name}.", file=sys.stderr)
+        return {}
+    return RIVALS
+
+
 def defaults(setting: Setting) -> Section:
     """The default Trainer beside the usual loop and the rivals"""
-    from benchmarks.rivals import RIVALS  # only this part needs the `bench` extra
-
-    entrants: dict[str, Any] = {PLAIN: loops.plain, OURS: loops.default, **RIVALS}
+    entrants: dict[str, Any] = {PLAIN: loops.plain, OURS: loops.default, **_rivals()}
     fused = {f"{name}, fused AdamW": partial(loop, fused=True) for name, loop in entrants.items() if name != OURS}
     found = {MLP_64: race(setting, MLP_64, MLP_64.loader(), entrants | fused | {"loop tuned by hand": loops.tuned}, 7)}
     found |= {each: race(setting, each, each.loader(), entrants, 3) for each in (MLP_512, CNN, TRANSFORMER)}
     what, ours = "Width-64 MLP, default Trainer, per step, against", ratios(found[MLP_64])
-    targets = [
-        Target.at_most(f"{what} the usual loop", 0.65, Spread.of(ours)),
-        Target.at_most(f"{what} Lightning", 1 / 3, paired(ours, ratios(found[MLP_64], "Lightning"))),
-    ]
+    targets = [Target.at_most(f"{what} the usual loop", 0.65, Spread.of(ours))]
+    if "Lightning" in entrants:
+        targets.append(Target.at_most(f"{what} Lightning", 1 / 3, paired(ours, ratios(found[MLP_64], "Lightning"))))
     text = table(HEADER, [row for each, costs in found.items() for row in rows(each.name, costs)])
     return Section("With the defaults", text, targets)
 

@@ -48,7 +48,7 @@ INTERNAL = {
     "Best": "wants directed",
     "History": "add put state_dict load_state_dict",
     "PreflightContext": "found sample valid_sample",
-    "Trial": "watcher results reached entry",
+    "Trial": "watcher results reached entry entry_devices as_given stage device",
     "Condition": "children due start watches state_dict load_state_dict",
     "WholeSet": "state_dict load_state_dict",
     "Option": "kind read takes_several",

@@ -10,6 +10,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -111,6 +112,7 @@ def check_hook(name: str) -> str:
     return name
 
 # %% ../../nbs/core/callback.ipynb #d59494ec
+@cache
 def _looks_like_hook(name: str) -> bool:
     return name.startswith(("on_", "after_", "before_")) or bool(difflib.get_close_matches(name, HOOKS, cutoff=0.9))
 

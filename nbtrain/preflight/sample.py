@@ -169,8 +169,10 @@ class Sample(NumberedBatches):
             yield from ((part.rows, part.tensors[path]) for part in self.parts if path in part.tensors)
             return
         column = self.whole[path]
-        most = 2**22 if column.is_cpu else max(2**16, column.numel() // 64)  # the data may nearly fill its GPU
-        size = max(1, min(most, 2**22) // max(1, math.prod(column.shape[1:])))
+        width, size = max(1, math.prod(column.shape[1:])), self.total
+        if not self.columns[path].is_cpu:  # the data may nearly fill its GPU
+            size = max(2**16 // width, size // 64)
+        size = max(1, min(size, 2**22 // width))
         for start in range(0, self.total, size):
             if self.rows is None:
                 yield range(start, min(start + size, self.total)), column[start : start + size]
