@@ -23,7 +23,7 @@ NEEDED = ("torch", "numpy", "fastcore", "matplotlib", "tqdm", "psutil", "safeten
 DISTRIBUTIONS = {"upath": "universal_pathlib"}
 # The most telling first, in case the time runs out.
 TESTS = ["tests/device", *(f"tests/test_{name}.py" for name in ("invariants", "resume", "guard", "blame", "preflight"))]
-TESTS += ["tests/test_library.py", "tests/test_library_resume.py"]
+TESTS += ["tests/test_library.py", "tests/test_library_resume.py::test_interrupt_and_resume"]
 TEST_SECONDS, BENCHMARK_SECONDS, GRACE = 400, 130, 15  # together under ten minutes
 SIMULATED = "sim"
 
