@@ -11,24 +11,28 @@ from typing import Any
 import torch
 
 # %% auto #0
-__all__ = ['CPU', 'accelerator', 'started', 'ask', 'emulates_bf16', 'may_not_block', 'sent', 'widest']
+__all__ = ['CPU', 'built_for', 'accelerator', 'started', 'ask', 'emulates_bf16', 'may_not_block', 'sent', 'widest']
 
 # %% ../../nbs/base/accelerator.ipynb #83d71f9e
 CPU = torch.device("cpu")
 
 
-def _built_for() -> str:
-    return (torch.accelerator.current_accelerator() or CPU).type
+def built_for() -> str:
+    "The type of the accelerator that this torch could use, or `cpu`."
+    try:
+        return (torch.accelerator.current_accelerator() or CPU).type
+    except RuntimeError:  # torch 2.6, when there is none
+        return "cpu"
 
 
 def accelerator() -> str | None:
     "The type of the accelerator that is present, such as `cuda`."
-    return kind if (kind := _built_for()) != "cpu" and torch.get_device_module(kind).is_available() else None
+    return kind if (kind := built_for()) != "cpu" and torch.get_device_module(kind).is_available() else None
 
 
 def started() -> dict[str, Any]:
     "The modules of the accelerators that are running, such as `torch.cuda`, by type."
-    modules = {kind: torch.get_device_module(kind) for kind in ("cuda", _built_for()) if kind != "cpu"}
+    modules = {kind: torch.get_device_module(kind) for kind in ("cuda", built_for()) if kind != "cpu"}
     return {kind: each for kind, each in modules.items() if getattr(each, "is_initialized", each.is_available)()}
 
 # %% ../../nbs/base/accelerator.ipynb #1ae57401

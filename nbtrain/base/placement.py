@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from .accelerator import CPU, accelerator
+from .accelerator import CPU, accelerator, built_for
 from .copies import ATOMS, clone
 
 # %% auto #0
@@ -41,7 +41,7 @@ def _note(node: Any, home: torch.device) -> Any:
 
 def devices_of(state: Any, home: torch.device) -> Any:
     "Where the tensors of `state` are, in a run whose device is `home`."
-    if home == CPU and torch.accelerator.current_accelerator() in (None, CPU):
+    if home == CPU and built_for() == "cpu":
         return None
     note = _note(state, home)
     return None if home == CPU and note == "cpu" else note
