@@ -2,7 +2,6 @@
 
 import shutil
 import warnings
-from collections import Counter
 
 import pytest
 import torch
@@ -11,23 +10,20 @@ from crowd import assert_close, both, net, rows, sgd_trainer, weights
 from forking import on_ranks
 from support import PauseAt, assert_same, batches, learned, make_trainer, numbers
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from nbtrain import (
     Batches,
-    Callback,
     Checkpoints,
     ConfigError,
     DebugCallback,
     Every,
     NonFiniteError,
     StepError,
-    accuracy,
     load_checkpoint,
     one_cycle,
 )
 from nbtrain.callbacks import ActivationPenalty
-from nbtrain.testing import devices, toy_data, toy_model
+from nbtrain.testing import toy_data, toy_model
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -50,54 +46,6 @@ def test_the_default_optimizer_gives_the_bits_of_a_plain_fused_loop(options, dty
         optimizer.step(), optimizer.zero_grad(), step < 9 and schedule.step()
     assert_same(ours.state_dict(), theirs.state_dict())
     assert len(heard) == 10
-
-
-class Reads(TorchFunctionMode, Callback):
-    """Counts, for each step, the calls that would make the host wait for a device."""
-
-    WAITS = ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__", "__format__")
-
-    def __init__(self):
-        super().__init__()
-        self.counts, self.step = Counter(), 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        is_wait = getattr(func, "__name__", "") in self.WAITS
-        if is_wait and not (func.__name__ == "numpy" and args[0].dtype == torch.int64):  # labels, still on the host
-            self.counts[self.step] += 1
-        return func(*args, **(kwargs or {}))
-
-    def on_batch_end(self, state):
-        self.step = state.step
-
-
-def several_losses(outputs, targets):
-    return {"loss": F.cross_entropy(outputs, targets), "size": outputs.abs().mean()}
-
-
-@pytest.mark.parametrize("device", devices())
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"metrics": [accuracy], "accumulate": 2, "clip": 1.0}, {"loss": several_losses, "precision": "bf16"}],
-)
-def test_a_step_reads_from_the_device_once(options, device):
-    with Reads() as reads:
-        make_trainer(callbacks=[reads], device=device, **options).fit(batches(160), steps=8)
-    assert [reads.counts[step] for step in range(1, 8)] == [1] * 7
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_itself_sees_one_wait_a_step():
-    counts = []
-    with warnings.catch_warnings(record=True, action="always") as said:
-        note = DebugCallback("on_batch_end", lambda _: counts.append(sum("synchroniz" in str(w.message) for w in said)))
-        pinned = [[part.pin_memory() for part in batch] for batch in batches(160)]
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            make_trainer(device="cuda", metrics=[accuracy], callbacks=[note]).fit(pinned, steps=8)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert counts[-1] - counts[2] == 5
 
 
 def test_an_overflow_is_never_saved_though_the_writer_is_the_one_to_look(tmp_path):

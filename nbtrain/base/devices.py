@@ -56,12 +56,14 @@ def stays(model: nn.Module, device: Any) -> bool:
 # %% ../../nbs/base/devices.ipynb #67eddf7a
 def read(values: Sequence[Any]) -> list[float]:
     "`values`, which are numbers or scalar tensors, as floats."
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    tensors = [value for value in values if isinstance(value, torch.Tensor) and not value.is_cpu]
     if len({(each.dtype, each.device) for each in tensors}) > 1:
-        device = next((each.device for each in tensors if not each.is_cpu), tensors[0].device)
-        tensors = [widest(sent(each, device)) for each in tensors]
+        tensors = [widest(sent(each, tensors[0].device)) for each in tensors]
     fetched = iter(torch.stack(tensors).tolist() if tensors else ())
-    return [float(next(fetched) if isinstance(value, torch.Tensor) else value) for value in values]
+    return [
+        float((value.item() if value.is_cpu else next(fetched)) if isinstance(value, torch.Tensor) else value)
+        for value in values
+    ]
 
 # %% ../../nbs/base/devices.ipynb #352ca37d
 def reset_peak_memory(device: torch.device) -> None:

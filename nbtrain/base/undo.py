@@ -75,7 +75,7 @@ class _CopyOnWrite(DispatchMode):
 def _differs(now: Any, before: Any) -> bool:
     if isinstance(now, np.ndarray):
         return not np.array_equal(now, before, equal_nan=now.dtype.kind in "fc")
-    before = before.to(now.device)
+    now = now.to(before.device)  # where there is room for a copy
     return not torch.equal(now, before) and not bool(((now == before) | ((now != now) & (before != before))).all())
 
 # %% ../../nbs/base/undo.ipynb #771462e2
@@ -161,7 +161,7 @@ class Memo:
         for generator, state in self.states:
             rng.set_state(generator, state)
         for now, before in self.overwritten():
-            now[...] = before if isinstance(now, np.ndarray) else before.to(now.device)
+            np.copyto(now, before) if isinstance(now, np.ndarray) else now.copy_(before)
         for tensor, data, gradient, requires_grad in self.tensors:
             if is_dense(tensor) and not tensor.is_set_to(data):
                 tensor.data = data

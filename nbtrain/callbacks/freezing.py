@@ -5,7 +5,8 @@
 # %% ../../nbs/callbacks/freezing.ipynb #5a15c122
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from torch import nn
 from ..base.compat import NORMS_WITH_STATISTICS
 from ..base.errors import ConfigError, listed, positive
 from ..base.modules import names_of, parameters_of
+from ..base.preserve import unchanged
 from .kit import SpansFits, check_names, parameters_named, settings_from
 from ..core.callback import Callback
 from ..core.state import State
@@ -68,6 +70,14 @@ class Freeze(SpansFits, Callback):
     def _freeze(self, state: State) -> None:
         freeze(state.model, *self.names)
 
+    @contextmanager
+    def in_trials(self, model: nn.Module) -> Iterator[None]:
+        with unchanged(model, buffers=False) as undo:
+            for parameter in model.parameters():
+                undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+            freeze(model, *self.names)
+            yield
+
     def on_train_end(self, state: State) -> None:
         if self._state is not None:  # it is None if the fit could not begin
             for parameter, name in names_of(state.model).items():
@@ -117,6 +127,9 @@ class Unfreeze(Freeze):
         super()._freeze(state)
         for stage in self.stages[: self.released]:
             _unfreeze_stage(state.model, stage)
+
+    def in_trials(self, model: nn.Module) -> Any:
+        return nullcontext()  # in the end all of it is trained
 
     def _advance(self, state: State, done: int) -> None:
         for stage in self.stages[self.released : max(done - self.origin, 0) // self.interval]:

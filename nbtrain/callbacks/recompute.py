@@ -98,3 +98,6 @@ class Recompute(Callback):
 
     def on_train_end(self, state: State) -> None:
         self._undo.close()
+
+    def in_trials(self, model: nn.Module) -> ExitStack:
+        return recomputing(model, *self.names)

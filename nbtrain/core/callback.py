@@ -10,6 +10,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
@@ -241,6 +242,15 @@ class Dispatcher:
         "Whether any callback, or any that listens to one of `hooks`, has not declared that it leaves `what` alone."
         names = [name for hook in hooks for name, _ in self.listeners[hook]] if hooks else self.callbacks
         return any(what not in left_alone_by(self.callbacks[name]) for name in names)
+
+    def in_trials(self, model: torch.nn.Module) -> ExitStack:
+        "Until this is closed, `model` is as callbacks make it for a fit, where that decides how much memory it needs."
+        with ExitStack() as stack:
+            for callback in self.callbacks.values():
+                if type(callback).__module__.startswith("nbtrain.") and hasattr(callback, "in_trials"):
+                    with suppress(ConfigError):  # the fit will say so
+                        stack.enter_context(callback.in_trials(model))
+            return stack.pop_all()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: self._call(name, "state_dict") for name in self.stateful()}

@@ -75,8 +75,8 @@ class _Inspector:
             each for each in transaction.learner.updaters.values() if self.is_on and _has_halves(each.optimizer)
         ]
 
-    def inspect(self, updater: Updater, samples: float) -> Verdict | None:
-        "Finish the gradients of `updater`, and look at them and at its loss. `None` asks for the step to be repeated."
+    def inspect(self, updater: Updater, samples: float) -> Verdict:
+        "Finish the gradients of `updater`, and look at them and at its loss."
         gradients: list[torch.Tensor] = updater.gradients()
         found = updater.check(gradients) if self.is_on or updater.scaler else 0
         in_norms = updater.check([each.running_var for each in self._norms]) if self._norms else 0
@@ -94,12 +94,9 @@ class _Inspector:
         if is_held and gate is not None:
             self.transaction.reopen()
         rate = max(rates) if self.state.world_size == 1 else updater.rate
-        if self.transaction.has_deferred and not all(self.tally.weights):  # a backward pass should not have run
-            if not any(self.tally.weights):
-                self.transaction.clear_gradients()
-                is_bad, gradients = False, []
-            elif is_bad:
-                return None
+        if self.transaction.is_alone_on_gpu and not any(self.tally.weights):  # no backward pass should have run
+            self.transaction.clear_gradients()
+            is_bad, gradients = False, []
         updater.update_scale()
         is_finite = not is_bad and (math.isfinite(loss) or not self.is_on)
         verdict = Verdict(is_finite, loss, bool(is_bad), bool(gradients), int(samples), rate, not is_held)
@@ -125,7 +122,7 @@ class _Inspector:
     def _overflow(self, updater: Updater) -> tuple[str, str] | None:
         model, own = self.state.model, None
         for name, module in model.named_modules():
-            if own is None and module in self._norms and not module.running_var.isfinite().all():
+            if own is None and any(module is each for each in self._norms) and not module.running_var.isfinite().all():
                 name = bare_name(f"{name}.running_var").lstrip(".")
                 own = f"A forward pass overflowed the buffer {name}", name
         attempts = self.transaction.attempts

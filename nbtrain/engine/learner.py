@@ -15,6 +15,7 @@ from torch import nn
 
 from ..base import rng
 from ..base.accelerator import CPU
+from ..base.compat import bare_name
 from ..base.copies import Copier, clone
 from ..base.errors import ConfigError, NonFiniteError, listed
 from ..base.modules import check_model_state, model_state
@@ -50,15 +51,15 @@ def state_of(name: str, thing: Any) -> Any:
     )
 
 
-def _is_extra(key: str) -> bool:
-    "Whether a module gets this entry of its state as it is, rather than copy it into a tensor of its own."
-    return key.endswith("_extra_state")
-
-
-def _for_module(saved: Mapping[str, Any], devices: Any, home: torch.device) -> Any:
+def _for_module(module: nn.Module, saved: Mapping[str, Any], devices: Any, home: torch.device) -> Any:
+    "A module copies its weights and buffers into its own tensors. Anything else it may keep as it gets it."
+    if devices is None and home == CPU:
+        return saved
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     state: Any = copy.copy(saved)
-    for key in filter(_is_extra, saved):
-        state[key] = placed(saved[key], note_of(devices, key), home)
+    own, present = {each for name, _ in named for each in (name, bare_name(name))}, module.state_dict()
+    for key in saved.keys() - own:
+        state[key] = placed(saved[key], note_of(devices, key), home, present.get(key))
     return state
 
 
@@ -82,7 +83,7 @@ def _check_layers(model: nn.Module, saved: Mapping[str, Any], changing: Collecti
 def load_into(thing: Any, saved: Any, devices: Any = None, home: torch.device = CPU) -> None:
     "Put what `state_of` gave, which was on these `devices`, back into `thing`."
     if isinstance(thing, nn.Module):
-        thing.load_state_dict(_for_module(clone(saved), devices, home))
+        thing.load_state_dict(_for_module(thing, clone(saved), devices, home))
     elif isinstance(thing, torch.optim.Optimizer):  # which moves its moments
         groups = placed(saved["param_groups"], note_of(devices, "param_groups"), home, thing.param_groups)
         thing.load_state_dict({**clone(saved), "param_groups": groups})
@@ -193,7 +194,9 @@ class Learner:
         self.check_fits(saved)
         self.frozen.before_loading(saved["model"])
         devices, home = saved.get("devices"), self.device
-        self.shapes.load(_for_module(saved["model"], note_of(devices, "model"), home), saved.get("reshaped", {}))
+        self.shapes.load(
+            _for_module(self.model, saved["model"], note_of(devices, "model"), home), saved.get("reshaped", {})
+        )
         for name, updater in self.updaters.items():
             note = note_of(devices, "optimizers", name)
             load_optimizer_state(updater.optimizer, self.model, saved["optimizers"][name], rates, note, home)

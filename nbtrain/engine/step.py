@@ -57,15 +57,13 @@ class Passes:
     def __init__(self, transaction: Transaction, hooks: Dispatcher, learning: Learning) -> None:
         self.transaction, self.hooks, self.learning = transaction, hooks, learning
         self.state, self.progress, self.tally = transaction.state, transaction.progress, transaction.tally
-        self._can_repeat = transaction.is_guarded and len(transaction.learner.updaters) == 1
 
-    def run(self, updater: Updater, batches: list[Item], may_defer: bool = True) -> float:
+    def run(self, updater: Updater, batches: list[Item]) -> float:
         "Add the gradients of `batches`, and give how many samples they hold."
-        may_defer = may_defer and self.transaction.is_alone_on_gpu and (len(batches) == 1 or self._can_repeat)
-        self.transaction.begin_phase(updater.phase, may_repeat=may_defer and len(batches) > 1)  # notes the buffers
+        self.transaction.begin_phase(updater.phase)  # notes the buffers
         samples, self._has_gone_backward = 0.0, False
         for number, batch in enumerate(batches, start=1):
-            result = self._forward(updater, batch, may_defer)
+            result = self._forward(updater, batch)
             self._backward(updater, result, number, len(batches))
             self.tally.add(result, updater.prefix)
             samples += result.size
@@ -76,17 +74,12 @@ class Passes:
         self.transaction.stage = "The update"
         return samples
 
-    def repeat(self, updater: Updater, batches: list[Item]) -> float:
-        "Take the passes back, and `run` them again with a wait for each weight."
-        self.transaction.repeat()
-        return self.run(updater, batches, may_defer=False)
-
-    def _forward(self, updater: Updater, batch: Item, may_defer: bool) -> Result:
+    def _forward(self, updater: Updater, batch: Item) -> Result:
         "Fires `on_batch_begin`, `after_outputs` and `after_losses`."
         (loaded, self.state.samples), self.transaction.stage = batch, "The forward pass"
         is_edited = updater.forward.prepare(self.state, self.hooks, loaded)
         self.transaction.note(loaded, is_edited)
-        result = updater.forward.run(self.state, self.hooks, may_defer)
+        result = updater.forward.run(self.state, self.hooks, may_defer=self.transaction.is_alone_on_gpu)
         if not self.keeps_outputs:  # a language model's logits may be larger than all its activations
             result.outputs = self.state.outputs = None
         return result
@@ -97,9 +90,7 @@ class Passes:
         if isinstance(result.weight, torch.Tensor) and self._must_know_weight(result, batches):
             result.weight = float(result.weight)
         weight = result.weight if world.size == 1 else sum(world.gather("a backward pass", result.weight)) / world.size
-        if is_deferred := isinstance(weight, torch.Tensor):
-            self.transaction.has_deferred = True
-        if is_deferred or weight:
+        if (is_deferred := isinstance(weight, torch.Tensor)) or weight:
             self.learning.had_weight |= not is_deferred
             self._has_gone_backward = True
             if not self.is_refused("on_backward_begin", "skipping a backward pass"):
@@ -133,9 +124,7 @@ class Step:
             batches = self.transaction.take(self.state.plan.accumulate)
             for updater in (due := self._due(batches)):
                 samples = self.passes.run(updater, batches)  # forward and backward
-                if (verdict := self.guard.inspect(updater, samples)) is None:
-                    verdict = self.guard.inspect(updater, self.passes.repeat(updater, batches))
-                assert verdict is not None
+                verdict = self.guard.inspect(updater, samples)
                 self.learning.had_weight |= any(self.tally.weights)
                 if not verdict.is_finite:
                     self.guard.reject(updater, verdict)  # puts the buffers back, explains, then skips or raises

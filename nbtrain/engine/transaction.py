@@ -40,7 +40,6 @@ class Transaction:
         self.state, self.progress, self.learner, self.feed, self.tally = state, state.lifecycle, learner, feed, tally
         self.is_guarded = state.plan.on_nonfinite != "ignore"
         self.is_alone_on_gpu = state.device.type != "cpu" and state.world_size == 1  # if so, the host may run ahead
-        self.has_deferred = False  # whether a backward pass of this phase ran before its batch's weight was known
         self.stage = ""  # what is being done, for the words of an error
         self.attempts: list[Attempt] = []  # of the current phase
         self._buffers, self._streams = Buffers(*learner.modules), rng.Tracker(learner.generators)
@@ -60,10 +59,8 @@ class Transaction:
         self._reusable = self._start[0] if self._start and self.feed.draws_nothing else None
         return batches
 
-    def begin_phase(self, phase: str | None, may_repeat: bool = False) -> None:
-        if may_repeat:
-            self._phase_streams = self._reusable or self._streams.capture()
-        self.state.phase, self.attempts, self.has_deferred = phase, [], False
+    def begin_phase(self, phase: str | None) -> None:
+        self.state.phase, self.attempts = phase, []
         if self.is_guarded:
             self._buffers.remember()
         self._has_run = True
@@ -77,14 +74,6 @@ class Transaction:
     def restore_buffers(self) -> None:
         if self.is_guarded and self._has_run:
             self._buffers.put_back()
-
-    def repeat(self) -> None:
-        "Go back to where the step's only phase began, with the same batches."
-        self.tally.discard()
-        self.clear_gradients()
-        self.restore_buffers()
-        self.carried.roll_back()
-        rng.restore(self._phase_streams, self.learner.generators)
 
     def commit(self) -> None:
         "From here on there is no way back."

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..base.accelerator import sent, widest
+from ..base.accelerator import CPU, sent, widest
 from ..base.compat import clear_gradients, multiply_all, step_optimizer
 from ..base.devices import read
 from ..base.errors import ConfigError, positive
@@ -81,6 +82,18 @@ class _Shares:
             multiply_all(gradients, self.expected / self.actual)
 
 # %% ../../nbs/engine/update.ipynb #7874eb11
+_AS_IT_IS = nullcontext()
+
+
+def _masked(optimizer: torch.optim.Optimizer, counts: torch.Tensor) -> ExitStack:
+    "In this block, gradients are zero unless the batch `counts`. A factor of zero would leave those that are NaN."
+    hooks = ExitStack()
+    for parameter in parameters_of(optimizer):
+        if parameter.requires_grad and not is_lazy(parameter):
+            hooks.enter_context(parameter.register_hook(lambda own: own if own.is_sparse else own.where(counts, 0)))
+    return hooks
+
+
 def _clip(parameters: list[torch.Tensor], most: float) -> None:
     if not any(p.grad is not None and p.grad.is_sparse for p in parameters):
         torch.nn.utils.clip_grad_norm_(parameters, most)
@@ -89,6 +102,18 @@ def _clip(parameters: list[torch.Tensor], most: float) -> None:
     norm = torch.nn.utils.get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients])
     for gradient in gradients:
         gradient.mul_((most / (norm + 1e-6)).clamp(max=1))
+
+
+def _moved(optimizer: torch.optim.Optimizer, scaler: Any, forward: Forward, before: torch.device) -> Any:
+    "Have the optimizer's state and rates follow a model that has left `before`. Gives the loss scaler for it."
+    for group in optimizer.param_groups:
+        left = [key for key, each in group.items() if torch.is_tensor(each) and each.device == before != CPU]
+        group.update({key: group[key].to(forward.device) for key in left})
+    optimizer.load_state_dict(optimizer.state_dict())
+    if scaler:
+        state, scaler = scaler.state_dict(), torch.amp.GradScaler(forward.kind)
+        scaler.load_state_dict(state)
+    return scaler
 
 
 def _step(optimizer: torch.optim.Optimizer, scale: float) -> None:
@@ -125,11 +150,10 @@ class Updater:
 
     def follow(self, device: torch.device) -> None:
         "The model may have been moved or changed, and now takes its batches on `device`."
-        before = self.forward.device, self.forward.kind
+        before, kind = self.forward.device, self.forward.kind
         self.forward.follow(device)
-        if before != (device, self.forward.kind):
-            self.check, self.scaler = NonFiniteCheck(device), self.scaler and torch.amp.GradScaler(self.forward.kind)
-            self.optimizer.load_state_dict(self.optimizer.state_dict())  # its state follows its parameters
+        if (before, kind) != (device, self.forward.kind):
+            self.check, self.scaler = NonFiniteCheck(device), _moved(self.optimizer, self.scaler, self.forward, before)
 
     def refit(self) -> None:
         "Make the optimizer's state fit parameters that have been resized, cast or moved."
@@ -152,7 +176,8 @@ class Updater:
             loss = self.scaler.scale(loss)
         is_at_risk = not is_last and self.forward.may_reuse_memory  # the next pass may write over new gradients
         fresh = [each for each in parameters_of(self.optimizer) if each.grad is None] if is_at_risk else []
-        with self.forward.rnns:  # the pass may recompute some of them
+        is_unsure = batches > 1 and isinstance(result.weight, torch.Tensor)
+        with self.forward.rnns, _masked(self.optimizer, result.weight > 0) if is_unsure else _AS_IT_IS:
             engine.backward(loss, self.optimizer, is_last, counts)
         for parameter in fresh:
             if parameter.grad is not None:

@@ -5,7 +5,7 @@
 # %% ../../nbs/fit/arguments.ipynb #99788d9d
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +24,8 @@ from ..engine.update import Phase, Updater
 from .run import Run
 
 # %% auto #0
-__all__ = ['check_parts', 'run_store', 'place_loss', 'warn_if_emulated', 'prepared', 'checked_phases', 'phase_updaters',
-           'is_named_sets', 'checkpoint_of']
+__all__ = ['check_parts', 'run_store', 'followers_of', 'gather_unmapped', 'place_around', 'warn_if_emulated', 'prepared',
+           'checked_phases', 'phase_updaters', 'is_named_sets', 'checkpoint_of']
 
 # %% ../../nbs/fit/arguments.ipynb #a0af5d49
 def check_parts(model: Any, loss: Any, step: Any, seed: Any) -> None:
@@ -50,15 +50,29 @@ def run_store(dir: Any, resume: bool, overwrite: bool) -> RunStore | None:
     return None if dir is None else RunStore(locate(dir), is_stale=bool(overwrite))
 
 # %% ../../nbs/fit/arguments.ipynb #ab9733cd
-def place_loss(loss: Any, model: nn.Module) -> None:
-    "A loss that is on the CPU, with its class weights, goes to the last layer of a `model` that stays where it is."
-    if (
-        isinstance(loss, nn.Module)
-        and devices_in(loss) == [CPU]
-        and {*loss.parameters()}.isdisjoint(model.parameters())
-    ):
-        placed = [each.device for each in model.parameters() if not each.is_meta]
-        loss.to(placed[-1] if placed else CPU)
+def followers_of(model: nn.Module, loss: Any, modules: Sequence[nn.Module], is_kept: bool) -> list[nn.Module]:
+    "Those of `modules` that are on the CPU, and go where a `model` that stays is. A kept step's own layers do not."
+    apart = (each for each in modules if {*each.modules()}.isdisjoint(model.modules()) and devices_in(each) == [CPU])
+    return [each for each in apart if each is loss or not (is_kept and any(True for _ in each.parameters()))]
+
+
+def gather_unmapped(model: nn.Module, home: torch.device) -> None:
+    "Move the parts of `model` that have been added around one with a device map, such as a new head."
+    if not getattr(model, "hf_device_map", None):
+        for part in model.children():
+            if any(getattr(each, "hf_device_map", None) for each in part.modules()):
+                gather_unmapped(part, home)
+            elif devices_in(part) == [CPU]:
+                part.to(home)
+
+
+def place_around(model: nn.Module, loss: Any, followers: Sequence[nn.Module], is_kept: bool) -> None:
+    "A loss, with its class weights, goes to the model's last layer, and a step to its first."
+    if not is_kept:
+        gather_unmapped(model, next((each for each in reversed(devices_in(model)) if each != CPU), CPU))
+    places = [each.device for each in model.parameters() if not each.is_meta] or [CPU]
+    for module in followers:
+        module.to(places[-1] if module is loss else places[0])
 
 
 def warn_if_emulated(precision: str, model: nn.Module) -> None:

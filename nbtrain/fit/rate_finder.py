@@ -102,6 +102,7 @@ def _undone(learner: Learner, feed: Feed, callbacks: Sequence[Any], all_callback
         undo.callback(feed.load_state_dict, feed.state_dict())
         undo.callback(feed.close)
         undo.callback(learner.engine.reset)
+        undo.enter_context(Dispatcher(all_callbacks).in_trials(learner.model))
         yield
 
 

@@ -43,9 +43,10 @@ from nbtrain.fit.arguments import (
     check_parts,
     checked_phases,
     checkpoint_of,
+    followers_of,
     is_named_sets,
     phase_updaters,
-    place_loss,
+    place_around,
     prepared,
     run_store,
     warn_if_emulated,
@@ -99,7 +100,6 @@ class Trainer:
     ) -> None:
         check_parts(model, loss, step, seed)
         metrics, options, world = named_metrics(metrics), compile_options(compile), join(parallel)
-        chosen, self._stays = device_for(device, world, model), stays(model, device)
         monitor = replace(monitor, n=1) if isinstance(monitor, Best) else Best(monitor)
         self._setup = Setup(
             metrics=metrics,
@@ -122,9 +122,12 @@ class Trainer:
         parts += [each for phase in checked_phases(phases) for each in (phase.step, phase.optimizer)]
         modules = list(dict.fromkeys(each for each in parts if isinstance(each, nn.Module)))
         made = [each for each in parts if isinstance(each, torch.optim.Optimizer)]
-        engine = make_engine(parallel, world, modules, made, chosen, moves=not self._stays)
+        self._stays, is_kept = stays(model, device), device == "keep"
+        self._place_around = partial(place_around, model, loss, followers_of(model, loss, modules, is_kept), is_kept)
         if self._stays:
-            place_loss(loss, model)
+            self._place_around()
+        chosen = device_for(device, world, model)
+        engine = make_engine(parallel, world, modules, made, chosen, moves=not self._stays)
         warn_if_emulated(precision, model)
         forward_for = partial(Forward, model, loss, device=chosen, precision=precision, engine=engine, compile=options)
         if phases is None:
@@ -221,7 +224,9 @@ class Trainer:
         return Job(feed, valid_feed, budget, None if lr is None else check_rate(lr), *others)
 
     def _place_model(self) -> None:
-        if not self._stays:
+        if self._stays:
+            self._place_around()
+        else:
             self.model.to(self.device)
         if self._fitter.state is None:  # not from a callback, in the middle of a step
             self._learner.follow(devices_in(self.model)[0] if self._stays else self.device)
@@ -240,6 +245,7 @@ class Trainer:
                     "There is no unfinished fit to resume. To train more, call fit; to go on with a stored run in a "
                     "new process, make the trainer with resume=True and call fit as before."
                 )
+            self._place_model()
             run = self._fitter.resume()
         assert run is not None
         return run

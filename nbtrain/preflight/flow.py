@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -193,9 +194,16 @@ def _reacts(probe: Probe, pairing: _Pairing) -> tuple[int, torch.Tensor]:
         return map_leaves(lambda leaf: changed if leaf is tokens else leaf, entry)
 
     def scores(edit: Any) -> torch.Tensor:
-        with probe.sandbox(training=False), torch.enable_grad():  # so that the same calls are noted as in training
-            calls = probe.attempt(probe.part, backward=False, edit=edit, keeps_large=True).watcher.calls
-        if len(calls) != len(probe.trial.watcher.calls):
+        # With gradients on, the same calls are noted as in training. Only a step that takes one needs the activations.
+        for saving in (
+            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing),
+            nullcontext(),
+        ):
+            with probe.sandbox(training=False), torch.enable_grad(), saving:
+                calls = probe.attempt(probe.part, backward=False, edit=edit, keeps_large=True).watcher.calls
+            if len(calls) == len(probe.trial.watcher.calls):
+                break
+        else:
             raise CannotApply("The step does something else in eval mode.")
         if (call := calls[pairing.number]).kind not in BY_CLASS:
             return thinned(pairing.by_time(call.input), 0, 1)

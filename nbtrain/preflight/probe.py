@@ -130,6 +130,11 @@ class Sandbox(ProbeData):
     @contextmanager
     def opened(self) -> Iterator[Self]:
         "The probe works inside this block."
+        with self.loop.hooks.in_trials(self.model), self._guarded():
+            yield self
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
         learner = self.loop.learner
         held = [each for updater in self.updaters for each in parameters_of(updater.optimizer)]
         roots = [*learner.computers, *held, *learner.extra_state.values(), *self.loop.validation.metrics.values()]
@@ -157,7 +162,7 @@ class Sandbox(ProbeData):
                 set_modes(self.model, modes)
                 self.undo = Undo(*roots)
             stack.callback(self.undo.put_back)  # for a user's check that calls the model itself
-            yield self
+            yield
 
     def _let_go(self) -> None:
         "A trial's error leads to the frames of the check that ran it, and those hold tensors."

@@ -1,5 +1,6 @@
 """The preflight needs no more of the device than training does, and nothing stays behind. The collector is off."""
 
+import copy
 import gc
 import math
 
@@ -11,6 +12,7 @@ from support import PauseAt, make_trainer
 from torch import nn
 
 from nbtrain import Batches, Callback, DebugCallback, TrainingError, accuracy
+from nbtrain.callbacks import Freeze, Recompute
 from nbtrain.core.callback import HOOKS
 from nbtrain.metrics import perplexity
 
@@ -70,6 +72,17 @@ def table(seed=0):
     return Batches(*(each.to(HOME) for each in columns), batch_size=2000, shuffle=not seed)
 
 
+def deep():
+    block = lambda: nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 3, 1))  # noqa: E731
+    return nn.Sequential(*(block() for _ in range(6)), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 4))
+
+
+def pretrained():
+    model = Language()
+    model.embed = nn.Sequential(nn.Embedding.from_pretrained(torch.randn(WORDS, 4000)), nn.Linear(4000, 8))
+    return model
+
+
 def autoencoder():
     return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 3, 1))
 
@@ -87,6 +100,9 @@ JOBS = {
     "mostly weights": lambda: (Language(256), {"loss": token_loss, "optimizer": torch.optim.SGD}, text),
     "autoencoder": lambda: (autoencoder(), {"loss": F.mse_loss}, pixels),
     "data on the device": lambda: (nn.Linear(50, 3), {}, table),
+    "recomputed": lambda: (deep(), {"callbacks": [Recompute(*"012345")]}, images),
+    "frozen by a callback": lambda: (deep(), {"callbacks": [Freeze(*"01234")]}, images),
+    "a large frozen table": lambda: (pretrained(), {"loss": token_loss}, text),
     "images": lambda: (convolutions(), {}, images),
 }
 
@@ -146,7 +162,9 @@ FAILURES = {
 def test_a_failure_frees_its_activations(failure, preflight):
     if failure == "backward" and IS_SIMULATED:
         pytest.skip("an exception in the backward pass aborts a process that has the simulated device")
-    trainer = make_trainer(Language(), **{"loss": token_loss, "preflight": preflight, **FAILURES[failure]})
+    trainer = make_trainer(
+        Language(), **{"loss": token_loss, "preflight": preflight, **copy.deepcopy(FAILURES[failure])}
+    )
     before = live()
     with pytest.raises((TrainingError, KeyboardInterrupt)) as caught:
         trainer.fit(text(), text(1), epochs=1)

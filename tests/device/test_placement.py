@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from meters import HOME, lacking, simulated
 from support import DEVICE, PauseAt, assert_same, batches, learned, make_trainer, numbers
 from torch import nn
+from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from nbtrain import Batches, Callback, StepError, Trainer, accuracy, load_checkpoint, one_cycle
@@ -199,11 +200,41 @@ def test_auto_takes_the_accelerator_and_gathers_a_model_with_a_new_head():
         assert trainer.device == HOME and types_in(trainer.model) == [DEVICE] * 2
 
 
-def test_a_kept_model_may_be_moved_between_fits():
-    trainer = make_trainer(device="keep")
-    trainer.fit(batches(), epochs=1)
-    trainer.model.to(HOME)
-    assert trainer.fit(epochs=1).status == "finished" and trainer.device == HOME
+def test_a_kept_model_may_be_moved_between_fits_and_its_loss_and_loss_scale_follow():
+    trainer = make_trainer(loss=nn.CrossEntropyLoss(torch.ones(3)), device="keep", precision="fp16")
+    scales = []
+    for device in ("cpu", DEVICE, "cpu"):
+        trainer.model.to(device)
+        scales.append(trainer.fit(batches(), epochs=1).last["scaler"]["main"]["_growth_tracker"])
+        assert trainer.device.type == device
+    assert scales[0] < scales[1] < scales[2]
+
+
+def test_resume_takes_back_a_model_that_was_moved_in_the_pause():
+    smooth, bumpy = make_trainer(), make_trainer(callbacks=[PauseAt(2)])
+    smooth.fit(batches(), epochs=1)
+    with pytest.raises(KeyboardInterrupt):
+        bumpy.fit(batches(), epochs=1)
+    bumpy.model.cpu()
+    bumpy.resume()
+    assert_same(learned(bumpy), learned(smooth))
+
+
+def test_auto_moves_a_new_head_to_a_body_that_has_a_device_map():
+    body = nn.Linear(4, 8).to(HOME)
+    body.hf_device_map = {"": DEVICE}
+    trainer = make_trainer(nn.Sequential(body, nn.Linear(8, 3)), device="auto")
+    assert trainer.fit(batches(), steps=1).status == "finished" and trainer.model[1].weight.device == HOME
+
+
+def test_a_module_that_keeps_the_tensors_that_it_loads_gets_them_on_its_device():
+    model, extra = toy_model(), MeanMetric().to(HOME)
+    model[1].seen = MeanMetric()
+    for metric in (model[1].seen, extra):
+        metric.persistent(True)
+    trainer = make_trainer(model, extra_state={"mean": extra})
+    trainer.restore(trainer.fit(batches(), steps=1).last)
+    assert model[1].seen.mean_value.device == extra.mean_value.device == HOME
 
 
 def test_launch_sends_a_devices_tensors_to_the_receivers_device():
@@ -221,7 +252,10 @@ def test_a_device_that_lacks_what_mps_lacks(tmp_path):
     with lacking("take", torch.float64, "_fused_adamw_", "_amp_foreach_non_finite_check_and_unscale_"):
         loss, data = nn.CrossEntropyLoss(torch.ones(17)), Batches(inputs, labels, batch_size=8)
         model = nn.Sequential(toy_model(), nn.Linear(3, 17))
-        run = make_trainer(model, loss, dir=tmp_path, metrics=[accuracy], accumulate=2).fit(data, data, epochs=2)
+        metrics = {"acc": accuracy, "wide": lambda *_: torch.tensor(0.5, dtype=torch.float64)}
+        run = make_trainer(model, loss, dir=tmp_path, metrics=metrics, accumulate=2).fit(
+            data, batches(seed=1, shuffle=False), epochs=2
+        )
     assert run.status == "finished" and not [each for each in run.preflight if each.error]
 
 

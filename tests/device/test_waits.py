@@ -183,7 +183,7 @@ def assert_alike(ours, theirs):
 
 def outcome(device, data, **options):
     trainer = make_trainer(plain_model(), device=device, preflight=False, on_nonfinite="skip", **options)
-    run = trainer.fit([[part.to(device) for part in batch] for batch in data], epochs=2)
+    run = trainer.fit([[part.to(device, copy=True) for part in batch] for batch in data], epochs=2)
     return learned(trainer), numbers(run), [(event["step"], event["kind"]) for event in run.events]
 
 
@@ -196,6 +196,7 @@ def outcome(device, data, **options):
         ("nan", {"optimizer": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, fused=True)}),
         ("empty", {"metrics": {"acc": accuracy, "spread": lambda outputs, targets: outputs[targets >= 0].max()}}),
         ("empty", {"loss": None, "step": with_weight, "clip": 0.5}),
+        ("empty", {"loss": None, "step": lambda model, batch: with_weight(model, (batch[0].mul_(2), batch[1]))}),
         ("empty", {"loss": nn.CrossEntropyLoss(reduction="sum"), "callbacks": [WeightPenalty(l2=0.1)]}),
         ("empty", {"loss": lambda *given: 1e7 * F.cross_entropy(*given), "clip": 0.5}),
     ],
