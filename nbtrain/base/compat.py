@@ -31,9 +31,9 @@ __all__ = ['IS_PUBLIC_ONLY', 'BACKWARD_FRAME', 'copy_all', 'multiply_all', 'chec
            'has_its_own_step', 'step_optimizer', 'has_step_hooks', 'generator_memory', 'table_of', 'is_persistent',
            'forward_hooks', 'versions_of', 'with_versions', 'bare_name', 'uncompiled', 'eagerly', 'version_of',
            'was_rewritten', 'gradient_hooks', 'base_of', 'may_be_view', 'sparse_values', 'step_scheduler',
-           'closed_form', 'inner_schedulers', 'iterates_as_torch', 'without_workers', 'arguments_of', 'written_by',
-           'autograd_position', 'store_of', 'version_kept', 'load_alone', 'remove_hooks', 'can_drop_held_gradients',
-           'drop_held_gradients']
+           'closed_form', 'inner_schedulers', 'iterates_as_torch', 'stop_workers', 'without_workers', 'arguments_of',
+           'written_by', 'autograd_position', 'store_of', 'version_kept', 'load_alone', 'remove_hooks',
+           'can_drop_held_gradients', 'drop_held_gradients']
 
 # %% ../../nbs/base/compat.ipynb #f4c8c353
 IS_PUBLIC_ONLY = os.environ.get("NBTRAIN_PUBLIC_TORCH") == "1"
@@ -259,13 +259,16 @@ def iterates_as_torch(kind: type) -> bool:
     return _private(kind, "_get_iterator") is own and getattr(kind, "__iter__", None) is DataLoader.__iter__
 
 
+def stop_workers(loader: DataLoader) -> None:
+    "Have `loader` start new workers for its next epoch."
+    # Persistent workers are held by an iterator, whose class and attribute are private.
+    own = vars(loader)
+    own.update({name: None for name, each in own.items() if type(each).__module__ == DataLoader.__module__})
+
+
 def without_workers(loader: DataLoader) -> DataLoader:
     "A copy of `loader` that starts its own workers."
-    # Persistent workers are held by an iterator, whose class and attribute are private.
-    twin = copy.copy(loader)
-    vars(twin).update(
-        {name: None for name, each in vars(twin).items() if type(each).__module__ == DataLoader.__module__}
-    )
+    stop_workers(twin := copy.copy(loader))
     return twin
 
 # %% ../../nbs/base/compat.ipynb #8d79271d

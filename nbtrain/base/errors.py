@@ -28,8 +28,8 @@ from .world import current
 # %% auto #0
 __all__ = ['causes', 'is_poisoned', 'TrainingError', 'headline', 'inert', 'without_password', 'counted', 'ConfigError',
            'PreflightError', 'DatasetError', 'StepError', 'StepOutOfMemoryError', 'NonFiniteError', 'Failure',
-           'EventError', 'CheckpointError', 'RankFailure', 'WorkerError', 'listed', 'is_out_of_memory', 'step_error',
-           'warn', 'suggest', 'choose', 'positive', 'require', 'release']
+           'EventError', 'CheckpointError', 'RankFailure', 'WorkerError', 'listed', 'is_out_of_memory', 'Advice',
+           'advice_on', 'step_error', 'warn', 'suggest', 'choose', 'positive', 'require', 'release']
 
 # %% ../../nbs/base/errors.ipynb #3a7b93ab
 _STICKY_FAULTS = (
@@ -283,11 +283,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in words)
 
 
+class Advice(str):
+    "A note on an exception that is to be part of nbtrain's message about it."
+
+
+def advice_on(error: BaseException | None) -> str:
+    return " ".join(note for note in getattr(error, "__notes__", ()) if isinstance(note, Advice))
+
+
 def step_error(stage: str, cause: Exception, samples: Sequence[Any] = ()) -> TrainingError:
     "`cause`, raised during `stage`, as one of the family."
     if isinstance(cause, TrainingError):
         return cause
     message = summary = f"{stage} failed: {headline(cause)}"
+    message += f"\n{advice}" if (advice := advice_on(cause)) else ""
     if samples:
         message += f"\nThe batch held samples {listed(samples)}. The error's .samples lists them."
     if type(cause).__module__.startswith(("torch._dynamo", "torch._inductor")):
@@ -336,13 +345,16 @@ def positive(argument: str, value: Any, whole: bool = True) -> Any:
     return int(value) if whole else float(value)
 
 # %% ../../nbs/base/errors.ipynb #8e520981
+_DISTRIBUTIONS = {"sklearn": "scikit-learn", "bidi": "python-bidi"}
+
+
 def require(module: str, extra: str) -> Any:
     "Import `module`, which comes with one of nbtrain's extras."
     try:
         return importlib.import_module(module)
     except ImportError as error:
         missing = (error.name or module).partition(".")[0]
-        command = f"python -m pip install {'scikit-learn' if missing == 'sklearn' else missing}"
+        command = f"python -m pip install {_DISTRIBUTIONS.get(missing, missing)}"
         raise ImportError(f"This needs {missing}, from nbtrain's {extra!r} extra. Run: {command}") from error
 
 # %% ../../nbs/base/errors.ipynb #d8e586f6

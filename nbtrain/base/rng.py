@@ -117,9 +117,9 @@ def forked(states: dict[str, Any], rank: int, step: int) -> dict[str, Any]:
 
 
 @contextmanager
-def preserved(generators: Sequence[Any] = ()) -> Iterator[None]:
+def preserved(generators: Sequence[Any] = (), accelerators: bool = True) -> Iterator[None]:
     "Whatever is drawn inside this block is not missed outside it."
-    states = capture(generators)
+    states = capture(generators, accelerators)
     try:
         yield
     finally:

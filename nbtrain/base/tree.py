@@ -21,7 +21,7 @@ from .accelerator import may_not_block, sent
 from .errors import ConfigError
 
 # %% auto #0
-__all__ = ['MAX_DEPTH', 'map_leaves', 'leaves', 'to_device', 'detached', 'to_cpu', 'batch_size', 'outline', 'join']
+__all__ = ['MAX_DEPTH', 'map_leaves', 'leaves', 'to_device', 'detached', 'to_cpu', 'unshared', 'batch_size', 'outline', 'join']
 
 # %% ../../nbs/base/tree.ipynb #14bde796
 MAX_DEPTH = 32
@@ -118,6 +118,12 @@ def to_cpu(node: Any) -> Any:
     return to_device(detached(node), torch.device("cpu"))
 
 # %% ../../nbs/base/tree.ipynb #35da6eb3
+def unshared(leaf: Any) -> Any:
+    "`leaf`, out of shared memory. Each tensor that a loader's worker sends holds a file descriptor while it is kept."
+    is_shared = isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided and leaf.is_shared()
+    return leaf.clone() if is_shared else leaf
+
+
 def batch_size(batch: Any, indices: int = 0) -> int:
     "How many samples `batch` holds, judging by its first tensor or list. It was made from so many `indices`, if known."
     columns = list((_children(batch, 0) or {}).values())

@@ -25,7 +25,7 @@ from .modules import parameters_of
 from .reach import ARRAYS, Place, Reach, as_builtin, attributes_of
 
 # %% auto #0
-__all__ = ['refill', 'is_dense', 'is_summable', 'Memo', 'held_by', 'Undo', 'seed_quietly']
+__all__ = ['refill', 'is_dense', 'is_summable', 'Memo', 'held_by', 'in_worker', 'Undo', 'seed_quietly']
 
 # %% ../../nbs/base/undo.ipynb #0ab56c9c
 def _contents(container: Any) -> list[Any]:
@@ -182,6 +182,11 @@ def held_by(optimizer: Optimizer, parameters: Iterable[torch.Tensor] | None = No
     ]
 
 
+def in_worker() -> bool:
+    "Whether this is a loader's worker, which must leave the GPU alone."
+    return torch.utils.data.get_worker_info() is not None
+
+
 class Undo(Memo):
     "Remembers all that `roots` can reach, copying at most `budget` bytes of large tensors."
 
@@ -205,7 +210,8 @@ class Undo(Memo):
     def afterwards(self) -> Iterator[None]:
         "Whatever this block does is taken back when it ends, its random draws included."
         try:
-            with rng.preserved(self.generators), _CopyOnWrite(self) if self.watched else nullcontext():
+            streams = rng.preserved(self.generators, accelerators=not in_worker())
+            with streams, _CopyOnWrite(self) if self.watched else nullcontext():
                 yield
         finally:
             self.put_back()
@@ -213,7 +219,8 @@ class Undo(Memo):
 # %% ../../nbs/base/undo.ipynb #275d7d12
 def seed_quietly(seed: int) -> None:
     "Seed every stream that is in use."
-    rng.seed_accelerators(seed)
+    if not in_worker():
+        rng.seed_accelerators(seed)
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..base.accelerator import sent
-from ..base.errors import ConfigError, positive
+from ..base.errors import ConfigError, listed, positive, warn
 
 # %% auto #0
-__all__ = ['Batches']
+__all__ = ['COLUMNS_ADVICE', 'Batches', 'other_columns']
 
 # %% ../../nbs/core/batches.ipynb #add353a9
 def _from_array(array: np.ndarray) -> torch.Tensor | list[Any]:
@@ -36,7 +37,8 @@ def _from_table(table: Any, name: str) -> np.ndarray:
     others = [str(title) for title, column in zip(table.columns, columns) if column.dtype.kind not in "biuf"]
     if others:
         raise ConfigError(
-            f"In {name}, these are not numbers: {', '.join(others)}. Encode them (pd.get_dummies) or drop them; "
+            f"In {name}, these are not numbers: {', '.join(others)}. Encode them before the split, as with "
+            f"pd.get_dummies(frame, columns={others[:3]}), or drop them; "
             "Batches(dict(frame), ...) keeps each column apart instead."
         )
     return np.column_stack(columns) if columns else np.empty((len(table), 0))
@@ -75,7 +77,26 @@ def _column(column: Any, name: str) -> torch.Tensor | list[Any]:
 def _rows(column: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return column[index if column.is_cpu else sent(index, column.device)]
 
+# %% ../../nbs/core/batches.ipynb #00a99e0f
+def _is_fresh(index: Any) -> bool:
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
+
+def _warn_of_indexes(named: Mapping[Any, Any]) -> None:
+    indexes = {id(each.index): (name, each.index) for name, each in named.items() if hasattr(each, "iloc")}
+    for (name, one), (other_name, other) in combinations(list(indexes.values())[:32], 2):
+        if one.equals(other):
+            continue
+        is_reordered = bool(one.nlevels == other.nlevels and one.isin(other).all() and other.isin(one).all())
+        if is_reordered or not (_is_fresh(one) or _is_fresh(other)):
+            place = next((at for at, pair in enumerate(zip(one, other)) if pair[0] != pair[1]), 0)
+            return warn(
+                f"The indexes of columns {name!r} and {other_name!r} disagree{' in order' * is_reordered}: row {place} "
+                f"is {one[place]} in one and {other[place]} in the other, and Batches pairs rows by position. "
+                "Align them, as with y.loc[X.index]; if they are in step, pass y.to_numpy()."
+            )
+
+# %% ../../nbs/core/batches.ipynb #d08fb929
 class Batches:
     "Batches of the rows of `columns`: a tuple for several, a dict for a dict, and the rows themselves for one."
 
@@ -93,6 +114,7 @@ class Batches:
         if len(set(lengths.values())) > 1:
             shown = ", ".join(f"column {name!r} has {length:,}" for name, length in lengths.items())
             raise ConfigError(f"The columns differ in length: {shown}. Each needs one row for each sample.")
+        _warn_of_indexes(named)
         self.rows = max(lengths.values(), default=0)
         if not self.rows:
             raise ConfigError("The data is empty: Batches needs at least one column with at least one row.")
@@ -121,3 +143,25 @@ class Batches:
 
     def __repr__(self) -> str:
         return f"Batches({self.rows:,} rows, batch_size={self.batch_size}, shuffle={self.shuffle})"
+
+# %% ../../nbs/core/batches.ipynb #4fd91759
+COLUMNS_ADVICE = (
+    "Give them the same columns in the same order, as with frame.reindex(columns=train.columns, fill_value=0)."
+)
+
+
+def other_columns(trained: Any, data: Any) -> str:
+    "How the DataFrames in `data` differ from those in `trained`, in words; nothing if they agree, or cannot be told."
+    if not (isinstance(trained, Batches) and isinstance(data, Batches)):
+        return ""
+    for ours, theirs in zip(trained.names, data.names):
+        is_named = ours and theirs and not any(each == list(map(str, range(len(each)))) for each in (ours, theirs))
+        if not (ours and theirs and is_named) or ours == theirs:
+            continue
+        missing, new = ([name for name in one if name not in other] for one, other in ((ours, theirs), (theirs, ours)))
+        if not (missing or new):
+            place = next((at for at, pair in enumerate(zip(ours, theirs)) if pair[0] != pair[1]), 0)
+            return f"they are in another order, with {theirs[place]} in the place of {ours[place]}"
+        said = {f"it lacks {listed(missing)}": missing, f"it has {listed(new)} besides": new}
+        return ", and ".join(words for words, names in said.items() if names)
+    return ""

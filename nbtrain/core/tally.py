@@ -18,7 +18,7 @@ import torch
 from ..base.devices import read
 from ..base.errors import ConfigError, EventError, Failure
 from ..base.placement import devices_of, note_of
-from ..base.tree import map_leaves, outline, to_device
+from ..base.tree import map_leaves, outline, to_device, unshared
 from ..base.world import World
 from .metric_state import load_metric_state, metric_state, syncs_itself
 
@@ -206,7 +206,7 @@ class _Pending:
         outputs, targets = map_leaves(_for_metrics, (result.outputs, result.targets))
         for name in self.metrics:
             if name not in self.functions:
-                batch.held.append((name, prefix, outputs, targets))
+                batch.held.append((name, prefix, outputs, map_leaves(unshared, targets)))  # which it may keep
                 continue
             try:
                 batch.metrics += self.functions[name].rows(prefix + name, result, outputs, targets)

@@ -25,6 +25,8 @@ __all__ = ['make_feed']
 
 # %% ../../nbs/data/index.ipynb #945a0fa2
 def _repair(data: Any) -> str | None:
+    if hasattr(type(data), "num_nodes") and hasattr(type(data), "to"):
+        return "[graph], a list with that one batch"
     if isinstance(data, IterableDataset):
         return "DataLoader(data, batch_size=32), or DataLoader(data, batch_size=None) if it yields whole batches"
     if is_array(data) or isinstance(data, Mapping):

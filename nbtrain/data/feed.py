@@ -13,10 +13,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from ..base import rng
 from ..base.errors import ConfigError, DatasetError, TrainingError, counted, headline
+from .epochs import Epochs
 from .identity import length_of
+from .sending import SPAWN_ADVICE, forks
 
 Item = tuple[Any, Sequence[Any]]  # a batch, and its data set indices
 STAND_IN = range(0)  # the indices of a batch that a rank has only borrowed, to keep step with the others
@@ -69,15 +72,28 @@ class SamplerState:
         for now, first, moved, own in zip(self.attributes, self.first, self.moved, saved):
             now.update(copy.deepcopy({name: first[name] for name in moved} | dict(own)))
 
+# %% ../../nbs/data/feed.ipynb #488bcfc1
+def _loading_error(data: Any, consumed: int, error: Exception) -> DatasetError:
+    is_spawned = getattr(data, "num_workers", 0) and not forks(data) and not consumed
+    advice = SPAWN_ADVICE if is_spawned and type(data) is not DataLoader else ""
+    return DatasetError(f"Loading the data failed after {counted(consumed, 'batch')}: {headline(error)}{advice}")
+
 # %% ../../nbs/data/feed.ipynb #480b4053
-class Feed:
-    "Epochs of `data`, from a place that can be saved."
+class _Traits:
+    "What sets one kind of feed apart."
 
     kind = ""  # feeds of one kind can take each other's place
     caveat: str | None = None  # why resuming may not be exact
     is_cheap_to_reopen = is_one_shot = False
     draws_nothing = False  # whether `take` is sure to leave the random streams alone
+    tells_epochs = True  # unless a feed inside this one does
+    has_told_of_rows = False  # that a validation leaves out
     may_be_empty = False  # as one rank's part of the data may
+
+# %% ../../nbs/data/feed.ipynb #83254c60
+class Feed(_Traits):
+    "Epochs of `data`, from a place that can be saved."
+
     _saved: tuple[str, ...] = ("active", "done", "consumed", "epoch", "opening", "remembered")
     active = done = False  # whether an epoch has begun and not ended, and whether it has no more batches
     epoch = consumed = 0
@@ -86,7 +102,7 @@ class Feed:
     def __init__(self, data: Any, *owners: Any) -> None:
         self.data, self.generators = data, rng.owned(data)
         self.owners, self.samplers = owners, SamplerState(*owners)  # The owners decide the order.
-        self.remembered = self.samplers.read()
+        self.remembered, self.epochs = self.samplers.read(), Epochs(data if self.tells_epochs else None, owners)
         self._iterator: Iterator[Item] | None = None
         self._held: list[Any] = []  # what owns loader workers
         weakref.finalize(self, self._held.clear)
@@ -110,6 +126,7 @@ class Feed:
         "Start an epoch. Nothing is drawn or loaded until the first `take`."
         self.active, self.done, self.consumed, self.epoch = True, False, 0, epoch
         self.opening = self._iterator = None
+        self.epochs.begin(epoch)
         self.samplers.set_epoch(self.epoch)  # before the callbacks, which may set another
         self.remembered = self.samplers.read()
 
@@ -127,8 +144,7 @@ class Feed:
             self._iterator = None  # a generator that has raised is finished
             if isinstance(error, TrainingError) or not isinstance(error, Exception):
                 raise
-            done = counted(self.consumed, "batch")
-            raise DatasetError(f"Loading the data failed after {done}: {headline(error)}") from error
+            raise _loading_error(self.data, self.consumed, error) from error
         if self.done:
             self._iterator, self.remembered = None, self.samplers.read()
             if not (self.consumed or self.may_be_empty):
@@ -137,6 +153,7 @@ class Feed:
 
     def _start(self) -> Iterator[Item]:
         if self.opening is None:
+            self.epochs.open()
             self.remembered, self.opening = self.samplers.read(), rng.capture(self.generators, accelerators=False)
             return self._open(again=False)
         with rng.preserved(self.generators):
@@ -176,7 +193,8 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         "The place. It is quick to take, and nothing in it is changed afterwards."
         owned = list(map(rng.state_of, self.generators))
-        return {name: getattr(self, name) for name in self._saved} | {"owned": owned}
+        told = {"told": self.epochs.state()} if self.epochs.owners else {}
+        return {name: getattr(self, name) for name in self._saved} | {"owned": owned} | told
 
     def saved_state(self) -> dict[str, Any]:
         "`state_dict` as plain data, for a checkpoint."
@@ -185,6 +203,7 @@ class Feed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._iterator, self._held[:] = None, []
         vars(self).update({name: state[name] for name in self._saved if name in state})
+        self.epochs.load(state.get("told", ()))
         self.samplers.set_epoch(self.epoch)
         self.samplers.write(self.remembered)
         for generator, own in zip(self.generators, state["owned"]):

@@ -19,7 +19,9 @@ from ..base.accelerator import accelerator, may_not_block
 from ..base.errors import DatasetError, headline, warn
 from ..base.tree import map_leaves
 from .dealing import Dealer
+from .epochs import listeners_in
 from .feed import Feed, Item
+from .sending import for_workers
 from .workers import FRESH, Fetcher, TaskDataset, as_it_is, pack, plain_indices, unpack, unpack_error
 
 # %% auto #0
@@ -146,9 +148,10 @@ class _TaskSampler:
         if self.mode == "again":
             feed._skip(lists)
         number, waiting, states = feed.consumed, list(feed.pending), dict(feed.worker_states)
+        epochs = feed.epochs.numbers_for(feed.listeners)
         yield from [None] * (number % workers)
         while waiting or feed._draw(lists):
-            yield waiting.pop(0) if waiting else feed.latest, states.pop(number % workers, None)
+            yield waiting.pop(0) if waiting else feed.latest, states.pop(number % workers, None), epochs
             number += 1
 
 # %% ../../nbs/data/indexed.ipynb #805a961b
@@ -163,6 +166,7 @@ class WorkerFeed(LoaderFeed):
         self.is_persistent = loader.persistent_workers
         self.is_cheap_to_reopen = not self.is_persistent
         self.worker_states: dict[int, bytes] = {}
+        self.listeners = listeners_in(loader.dataset) if self.is_persistent else []  # each worker has copies of them
         self._tasks = _TaskSampler(self)
 
     def _loader(self) -> DataLoader[Any]:
@@ -170,7 +174,7 @@ class WorkerFeed(LoaderFeed):
         settings = {name: getattr(self.data, name) for name in (*kept, "persistent_workers")}
         settings["pin_memory"] = settings["pin_memory"] and _can_pin()
         settings |= {"generator": self.worker_generator, "sampler": self._tasks}
-        dataset: Any = TaskDataset(self.data)
+        dataset: Any = for_workers(self.data, TaskDataset(self.data))
         return DataLoader(dataset, None, collate_fn=as_it_is, worker_init_fn=TaskDataset.start, **settings)
 
     def _iterate(self, mode: str) -> Iterator[Any]:

@@ -35,6 +35,7 @@ def moved(place: Mapping[str, Any], feed: Feed) -> Mapping[str, Any]:
     counters = {name: place[name] for name in ("active", "done", "epoch")}
     new = {**inner.state_dict(), **counters, "consumed": 1 if place["done"] else 0, "opening": None}
     new |= {"remembered": old["remembered"], "owned": (order["latest"] or old)["owned"]}
+    new |= {"told": old["told"]} if "told" in old else {}
     if inner.kind == "indices":
         new |= {"pending": (), "latest": None, "is_drained": False, "worker_states": {}}
     if place["done"] or "own" in (place.get("split"), shared and shared.split):

@@ -33,7 +33,7 @@ _TAKEN_AS_SPLIT = (
 class SharedFeed(Feed):
     "This rank's part of `inner`. Its counters are those of the rounds, and are the same on all ranks."
 
-    _saved = ("active", "done", "consumed", "epoch", "split")
+    _saved, tells_epochs = ("active", "done", "consumed", "epoch", "split"), False
 
     def __init__(self, inner: Feed, world: World) -> None:
         super().__init__(inner.data)

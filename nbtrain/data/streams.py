@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import inspect
+import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -14,18 +15,36 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..base import rng
-from ..base.compat import without_workers
+from ..base.compat import stop_workers, without_workers
 from ..base.copies import clone_in_place
-from ..base.errors import ConfigError, DatasetError, warn
+from ..base.errors import ConfigError, DatasetError, counted, warn
+from .epochs import listeners_in, reaches_workers
 from .feed import Feed, Item
 from .identity import digest
+from .rows import watched_for_repeats
+from .sending import for_workers
 from .workers import start_worker
 
 # %% auto #0
-__all__ = ['ONE_SHOT', 'ReplayFeed', 'OneShotFeed', 'StatefulFeed']
+__all__ = ['ONE_SHOT', 'REPLAY_SECONDS', 'ReplayFeed', 'OneShotFeed', 'StatefulFeed']
 
 # %% ../../nbs/data/streams.ipynb #e322ee4e
-class ReplayFeed(Feed):
+def _out_of_reach(data: Any) -> list[Any]:
+    "What has a `set_epoch` that the persistent workers of `data` would not hear."
+    listeners = listeners_in(getattr(data, "dataset", None)) if getattr(data, "persistent_workers", False) else []
+    return [each for each in listeners if not reaches_workers(each)]
+
+
+class _Stream(Feed):
+    is_watched = False  # for workers that repeat each other; one epoch is enough
+
+    def _batches(self, iterable: Any, again: bool) -> Iterator[Any]:
+        self._held[:] = [batches := iter(iterable)]
+        is_due, self.is_watched = not (again or self.is_watched), self.is_watched or not again
+        return watched_for_repeats(self.data, batches) if is_due else batches
+
+
+class ReplayFeed(_Stream):
     "Any iterable that can be iterated more than once."
 
     kind = "replay"
@@ -39,12 +58,20 @@ class ReplayFeed(Feed):
         self._tracker, self._iterable = rng.Tracker(), data
         if getattr(data, "num_workers", 0) and type(data) is DataLoader:
             self._iterable = without_workers(data)
-            self._iterable.worker_init_fn = partial(start_worker, data.worker_init_fn)
+            own = {"dataset": data.dataset, "collate_fn": data.collate_fn}
+            own["worker_init_fn"] = partial(start_worker, data.worker_init_fn)
+            vars(self._iterable).update({name: for_workers(data, each) for name, each in own.items()})
         if getattr(data, "persistent_workers", False) or not getattr(data, "in_order", True):
             self.caveat = "its loader has workers that are persistent or out of order, and no indices to steer them by"
 
+    def begin(self, epoch: int = 0) -> None:
+        super().begin(epoch)
+        if epoch and isinstance(self._iterable, DataLoader) and _out_of_reach(self.data):
+            self._held.clear()
+            stop_workers(self._iterable)  # new ones get the data set as it is now
+
     def _open(self, again: bool) -> Iterator[Item]:
-        self._held[:] = [batches := iter(self._iterable)]
+        batches = self._batches(self._iterable, again)
         if again and self.before_latest is not None and self.consumed:
             for _ in islice(batches, self.consumed - 1):
                 pass
@@ -104,21 +131,82 @@ ONE_SHOT = (
 )
 
 # %% ../../nbs/data/streams.ipynb #a9aeb5ff
-class StatefulFeed(Feed):
+REPLAY_SECONDS = 60.0
+
+
+class StatefulFeed(_Stream):
     "An iterable with `state_dict` and `load_state_dict`."
 
     kind = "own"
+    _saved = (*Feed._saved, "first", "before", "latest")
+    first: Any = None  # its state as the epoch began
+    before: dict[str, Any] | None = None  # the place before the latest `take`
+    latest: int | None = None  # the digest of the last batch
+    _asked: tuple[Any, Any] = (None, None)  # the latest place at which it gave its state, and that state
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        self._tracker = rng.Tracker()
+
+    def begin(self, epoch: int = 0) -> None:
+        super().begin(epoch)
+        self.first = self.before = self.latest = None
+        if epoch == 2 and (deaf := _out_of_reach(self.data)):
+            name = type(deaf[0]).__name__
+            warn(f"{name}.set_epoch cannot reach this loader's persistent workers. Use persistent_workers=False.")
+
+    def take(self, count: int) -> list[Item]:
+        place, own = self._asked
+        before = {"consumed": self.consumed, "own": own if self.consumed else None, "rng": self._tracker.capture()}
+        if items := super().take(count):
+            is_known = place == (self.epoch, before["consumed"])
+            self.before, self.latest = before if is_known else None, digest(items[-1][0])
+        return items
 
     def _open(self, again: bool) -> Iterator[Item]:
-        self._held[:] = [batches := iter(self.data)]
+        batches = self._found_again() if again and self.before else self._batches(self.data, again)
+        if not again and self.epoch:
+            self.first = clone_in_place(self.data.state_dict())
         return ((batch, ()) for batch in batches)
+
+    def _from(self, own: Any, skipped: int = 0) -> Iterator[Any] | None:
+        "The batches that follow the latest, if that comes again after the state `own` and so many `skipped` ones."
+        assert self.before is not None and self.opening is not None
+        rng.restore(self.opening, self.generators)
+        self.data.load_state_dict(clone_in_place(own))
+        batches, began = self._batches(self.data, again=True), time.monotonic()
+        for number, _ in enumerate(islice(batches, skipped), start=1):
+            if time.monotonic() - began > REPLAY_SECONDS * max(1 / 6, number / skipped):  # at this pace, too slow
+                return None
+        if self.before["consumed"]:
+            rng.restore(self.before["rng"])
+        taken = list(islice(batches, self.consumed - self.before["consumed"]))
+        return batches if taken and digest(taken[-1]) == self.latest else None
+
+    def _found_again(self) -> Iterator[Any]:
+        assert self.before is not None
+        skipped, own = self.before["consumed"], self._asked[1]
+        if (batches := self._from(self.before["own"] if skipped else self.first)) is not None:
+            return batches
+        lacks = f"The state_dict of this {type(self.data).__name__} does not give the same batches again"
+        lacks += ", as happens when it leaves out a shuffle buffer or the random state of its workers."
+        if skipped and (batches := self._from(self.first, skipped)) is not None:
+            limit = f"that is given up if it takes over {REPLAY_SECONDS:g} seconds"
+            warn(f"{lacks} To resume exactly, {counted(skipped, 'batch')} were loaded again; {limit}.", is_local=True)
+            return batches
+        warn(f"{lacks} This resumed epoch is not exact, and may lose or repeat rows.", is_local=True)
+        self.data.load_state_dict(clone_in_place(own))
+        return self._batches(self.data, again=True)
 
     def state_dict(self) -> dict[str, Any]:
         # Before its first epoch there is nothing to keep, and asking may make it start one, and draw.
         started = self.opening is not None or self.epoch > 1
-        return {**super().state_dict(), "own": clone_in_place(self.data.state_dict()) if started else None}
+        self._asked = (self.epoch, self.consumed), clone_in_place(self.data.state_dict()) if started else None
+        return {**super().state_dict(), "own": self._asked[1]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.before = None  # which an older checkpoint lacks
         super().load_state_dict(state)
+        self._asked = (self.epoch, self.consumed), state["own"]
         if state["own"] is not None:
             self.data.load_state_dict(clone_in_place(state["own"]))

@@ -26,9 +26,11 @@ from ..base.accelerator import sent
 from ..base.copies import map_tensors
 from ..base.errors import DatasetError, headline, listed
 from ..base.tree import outline
+from .epochs import listeners_in
 
 # %% auto #0
-__all__ = ['FRESH', 'plain_indices', 'Fetcher', 'start_worker', 'TaskDataset', 'pack', 'unpack', 'unpack_error', 'as_it_is']
+__all__ = ['FRESH', 'plain_indices', 'Fetcher', 'start_worker', 'TaskDataset', 'pack', 'unpack', 'pack_error', 'unpack_error',
+           'as_it_is']
 
 # %% ../../nbs/data/workers.ipynb #07140e55
 def _index_tensors(dataset: Any, indices: Sequence[int]) -> list[torch.Tensor] | None:
@@ -134,7 +136,7 @@ class TaskDataset:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.fetch, self.worker_init_fn = Fetcher(loader), loader.worker_init_fn
         self.generators: list[Any] = []
-        self.fresh = FRESH
+        self.fresh, self.epochs = FRESH, tuple[int | None, ...]()
 
     @staticmethod
     def start(worker: int) -> None:
@@ -149,16 +151,24 @@ class TaskDataset:
     def _state(self) -> dict[str, Any]:
         return rng.capture(self.generators, accelerators=False)
 
-    def __getitem__(self, task: tuple[Any, bytes | None] | None) -> tuple[Any, bytes, bytes] | None:
+    def __getitem__(
+        self, task: tuple[Any, bytes | None, tuple[int | None, ...]] | None
+    ) -> tuple[Any, bytes, bytes] | None:
         if task is None:
             return None
-        indices, state = task
+        indices, state, epochs = task
+        if epochs != self.epochs:  # a persistent worker is told of a new epoch
+            self.epochs = epochs
+            with rng.preserved(self.generators, accelerators=False):
+                for owner, number in zip(listeners_in(self.fetch.dataset), epochs):
+                    if number is not None:
+                        owner.set_epoch(number)
         if state is not None:
             rng.restore(unpack(state) or self.fresh, self.generators)
         try:
             return self.fetch(indices), pack(self._state()), b""
         except DatasetError as error:
-            return None, b"", _pack_error(error)
+            return None, b"", pack_error(error)
 
 # %% ../../nbs/data/workers.ipynb #72627a82
 def pack(state: dict[str, Any]) -> bytes:
@@ -176,7 +186,7 @@ def _unpacked(part: Any) -> Any:
     return torch.frombuffer(part, dtype=torch.uint8) if isinstance(part, bytearray) else part
 
 
-def _pack_error(error: DatasetError) -> bytes:
+def pack_error(error: DatasetError) -> bytes:
     cause: Any = error.__cause__
     note = "In the loader worker:\n" + "".join(traceback.format_exception(cause))
     try:

@@ -5,22 +5,24 @@
 # %% ../../nbs/engine/evaluate.ipynb #b71f30b5
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..base.errors import ConfigError, TrainingError, step_error
+from ..base.errors import ConfigError, TrainingError, counted, step_error, warn
 from ..base.preserve import unchanged
-from ..base.tree import batch_size, join, map_leaves, to_cpu
+from ..base.tree import batch_size, join, leaves, map_leaves, outline, to_cpu, unshared
 from ..core.callback import Dispatcher
 from ..core.state import State
 from ..core.tally import Tally, bad_losses
 from ..data.feed import STAND_IN, Feed
+from ..data.rows import Coverage
 from ..data.workers import plain_indices
 from .carried import Carried
-from .forward import call_model, target_of
+from .forward import advise_on_text, call_model, target_of
 from .learner import Learner
 from .update import Updater
 
@@ -28,6 +30,22 @@ from .update import Updater
 __all__ = ['measure', 'gather']
 
 # %% ../../nbs/engine/evaluate.ipynb #f95a6a72
+def _rows_in(batch: Any, samples: Sequence[Any]) -> int:
+    return len(samples) if len(samples) > 1 else batch_size(batch, len(samples))
+
+
+def _is_apart(feed: Feed) -> bool:
+    "Whether each rank has data of its own, whose indices mean nothing to the others."
+    return getattr(feed, "split", "") == "own"
+
+
+def _coverage(feed: Feed, batches: Iterable[tuple[Sequence[Any], int]]) -> Coverage:
+    coverage = Coverage(feed.data)
+    for samples, size in batches:
+        coverage.add(samples, size)
+    return coverage
+
+
 def measure(
     state: State,
     hooks: Dispatcher,
@@ -39,7 +57,7 @@ def measure(
     on_nonfinite: Callable[[Updater, int], None] | None = None,  # told of a bad batch's number, while the state has it
 ) -> dict[str, float] | None:
     "The losses and metrics over all of `feed`, or `None` if it was given up. Call it inside `looking`."
-    tally = Tally(metrics, state.model, state.device, state.world)
+    tally, passed = Tally(metrics, state.model, state.device, state.world), []
     with unchanged(*learner.modules, *feed.generators), carried.looking():
         for number, (loaded, samples) in enumerate(feed.whole()):
             if state.world.any("a validation", give_up()):
@@ -49,6 +67,8 @@ def measure(
                     state.phase, state.samples = updater.phase, samples
                     updater.forward.prepare(state, hooks, loaded)
                     tally.add(updater.forward.run(state, hooks, may_defer=True), updater.prefix)
+                if not feed.has_told_of_rows:
+                    passed.append(None if samples is STAND_IN else (samples, _rows_in(state.batch, samples)))
                 tally.fetch("loss")
                 if on_nonfinite and (bad := bad_losses(tally)):
                     on_nonfinite(next(each for each in learner.updaters.values() if each.loss_key in bad), number)
@@ -62,11 +82,50 @@ def measure(
                 state.drop_batch()
     if not any(key.rpartition("/")[2] == "loss" for key in tally.totals):
         raise ConfigError("There is nothing to measure: every batch weighs zero. Are all targets the ignore index?")
+    if not feed.has_told_of_rows:
+        feed.has_told_of_rows = True
+        rounds = list(zip(*state.world.gather("the rows of a validation", passed)))
+        if not _is_apart(feed) and (dropped := _coverage(feed, filter(None, chain(*rounds))).dropped()):
+            warn(f"This is not measured on each row once: {dropped}. Give it a plain loader, with drop_last=False.")
     return tally.compute()
 
 # %% ../../nbs/engine/evaluate.ipynb #a97d09f9
 def _full_precision(leaf: Any) -> Any:
     return leaf.float() if isinstance(leaf, torch.Tensor) and leaf.dtype in (torch.float16, torch.bfloat16) else leaf
+
+
+def _misfits(node: Any, size: int, path: str = "outputs") -> Iterator[str]:
+    "The parts of a batch's outputs that do not have one entry for each of its `size` rows."
+    if isinstance(node, torch.Tensor | np.ndarray):
+        if node.shape[:1] != (size,) and (node.ndim or size > 1):
+            yield f"{path} is {outline(node)} for a batch of {counted(size, 'row')}"
+    elif not (isinstance(node, list) and len(node) == size):
+        parts = node if isinstance(node, Mapping) else dict(enumerate(node)) if isinstance(node, list | tuple) else {}
+        if isinstance(node, list) and not any(hasattr(part, "shape") for _, part in leaves(node)):
+            yield f"{path} is a list of {len(node)} for a batch of {counted(size, 'row')}"
+        for key, part in parts.items():
+            yield from _misfits(part, size, f"{path}[{key!r}]")
+
+
+def _warn_of_rows(feed: Feed, batches: Sequence[tuple[Any, int, Sequence[Any]]], step: Any, is_graph: bool) -> None:
+    coverage = _coverage(feed, ((samples, size) for _, size, samples in batches))
+    if getattr(step, "names_its_rows", False):
+        disorder = coverage.dropped()
+    elif coverage.is_shuffled:
+        return warn("This data is shuffled, so the predictions are not in the order of its rows.")
+    else:
+        disorder = "" if _is_apart(feed) else coverage.disorder()
+    if disorder:
+        warn(
+            f"The predictions are not one for each row of the data set, in its order: {disorder}. They are left as "
+            "they came. For the data set's order, use a loader with no sampler, and with drop_last=False."
+        )
+    misfit = next((each for outputs, size, _ in batches for each in _misfits(outputs, size)), None)
+    if misfit and not (is_graph and len(batches) == 1):  # a lone graph's nodes are its rows
+        warn(
+            f"The predictions are not one for each row: {misfit}, and batches are joined along their first dimension. "
+            "To choose the outputs, or to put the rows first, use predict(data, step=lambda model, batch: ...)."
+        )
 
 
 def gather(
@@ -88,11 +147,13 @@ def gather(
                     state.outputs = forward.engine.forward(step or call_model, state.model, state.batch)
                     outputs = to_cpu(hooks.fire("after_outputs", state, state.outputs))
                 outputs = map_leaves(_full_precision, outputs) if forward.dtype else outputs
-                own = None if state.samples is STAND_IN else (outputs, batch_size(state.batch, len(state.samples)))
+                size, is_graph = _rows_in(state.batch, state.samples), hasattr(type(state.batch), "num_nodes")
+                own = None if state.samples is STAND_IN else (map_leaves(unshared, outputs), size, state.samples)
                 rounds.append(state.world.gather("the predictions", own))
             except TrainingError:
                 raise
             except Exception as error:
+                advise_on_text(error, state.batch)
                 failure = step_error("Predicting", error, plain_indices(state.samples))
                 if step is None:
                     failure.message += (
@@ -103,8 +164,9 @@ def gather(
             finally:
                 state.drop_batch()
     # Batches that were dealt out are put back in turn; ranks' own data follows rank by rank.
-    in_order = chain.from_iterable(zip(*rounds) if getattr(feed, "split", "") == "own" else rounds)
-    parts, sizes = zip(*filter(None, in_order))
+    batches = list(filter(None, chain.from_iterable(zip(*rounds) if _is_apart(feed) else rounds)))
+    _warn_of_rows(feed, batches, step, is_graph)
+    parts, sizes, _ = zip(*batches)
     if isinstance(parts[0], list) and tuple(map(len, parts)) != sizes and len(set(map(len, parts))) == 1:
         return list(join([tuple(part) for part in parts]))
     return join(parts)

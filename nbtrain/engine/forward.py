@@ -5,6 +5,7 @@
 # %% ../../nbs/engine/forward.ipynb #74dbeba0
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from ..base.devices import devices_in
-from ..base.errors import ConfigError
+from ..base.errors import Advice, ConfigError
 from ..base.modules import RestingRNNs
 from ..base.tree import batch_size, leaves, outline, to_device
 from ..core.callback import Dispatcher
@@ -25,7 +26,7 @@ from .weighing import is_summed, note_sent, option_of, weigh
 from ..parallel.engine import Engine
 
 # %% auto #0
-__all__ = ['PRECISIONS', 'field', 'is_row', 'target_of', 'call_model', 'Forward']
+__all__ = ['PRECISIONS', 'field', 'is_row', 'target_of', 'call_model', 'advise_on_text', 'Forward']
 
 # %% ../../nbs/engine/forward.ipynb #77670920
 def field(output: Any, name: str, default: Any = None) -> Any:
@@ -59,6 +60,20 @@ def call_model(model: Callable[..., Any], batch: Any) -> Any:
     return field(output, "logits", output)
 
 # %% ../../nbs/engine/forward.ipynb #f75c9422
+def advise_on_text(error: Exception, batch: Any) -> None:
+    "If `error` is about a column of text in `batch`, add how to encode that."
+    columns = batch if isinstance(batch, Mapping) else dict(enumerate(batch)) if is_row(batch) else {}
+    if re.search(r"\b(list|tuple|str)\b", str(error)):
+        for key, column in columns.items():
+            if isinstance(column, list | tuple) and (text := next((x for x in column if isinstance(x, str)), None)):
+                advice = (
+                    f"batch[{key!r}] is text, such as {text[:40]!r}, and torch takes numbers. Encode it before the "
+                    "split: for classes, codes, names = pd.factorize(column); for a feature, pd.get_dummies(column); "
+                    "for sentences, a tokenizer."
+                )
+                return error.add_note(Advice(advice))
+
+
 def _no_rule(batch: Any, why: str) -> ConfigError:
     return ConfigError(
         f"nbtrain cannot tell how to get a loss from this batch: {why}.\n    batch = {outline(batch)}\n"
@@ -134,8 +149,12 @@ class Forward:
 
     def compute(self, batch: Any, on_outputs: Callable[[Any, Any], Any] | None = None) -> tuple[Any, Any, Any]:
         "The losses, outputs and targets of a `batch` that is on the device."
-        with self.rnns:
-            return self.engine.forward(self._compute, batch, on_outputs)
+        try:
+            with self.rnns:
+                return self.engine.forward(self._compute, batch, on_outputs)
+        except (TypeError, AttributeError, ValueError) as error:
+            advise_on_text(error, batch)
+            raise
 
     def _compute(self, batch: Any, on_outputs: Callable[[Any, Any], Any] | None) -> tuple[Any, Any, Any]:
         if self.step is None and self.loss is not None:

@@ -5,7 +5,7 @@
 # %% ../../nbs/engine/transaction.ipynb #c18c3051
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,7 @@ class Transaction:
         self.state, self.progress, self.learner, self.feed, self.tally = state, state.lifecycle, learner, feed, tally
         self.is_guarded = state.plan.on_nonfinite != "ignore"
         self.is_alone_on_gpu = state.device.type != "cpu" and state.world_size == 1  # if so, the host may run ahead
+        self.on_first_batches: Callable[[list[Item]], None] | None = None  # for the preflight of a stream
         self.stage = ""  # what is being done, for the words of an error
         self.attempts: list[Attempt] = []  # of the current phase
         self._buffers, self._streams = Buffers(*learner.modules), rng.Tracker(learner.generators)
@@ -55,6 +56,9 @@ class Transaction:
         "The step's batches: `count` of them, or as many as the epoch has left."
         batches = self.feed.take(count)
         self.progress.epoch_done = self.feed.done
+        if self.on_first_batches and batches:
+            look, self.on_first_batches = self.on_first_batches, None
+            look(batches)
         # If loading drew no random number, the first batch can reuse the streams that were captured at the start.
         self._reusable = self._start[0] if self._start and self.feed.draws_nothing else None
         return batches

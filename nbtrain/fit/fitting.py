@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..base import rng
-from ..base.errors import CheckpointError, ConfigError, TrainingError, WorkerError, release, warn
+from ..base.errors import CheckpointError, ConfigError, PreflightError, TrainingError, WorkerError, release, warn
 from ..base.preserve import tentatively
 from ..checkpoint.files import forget_latest
 from ..checkpoint.format import SavedFit
@@ -161,6 +161,14 @@ class Fits:
         self.job, self.head, job.id, job.origin = job, run, run.id, loop.progress.origin
 
 # %% ../../nbs/fit/fitting.ipynb #6bbccd3c
+def _line_of(run: Run | None) -> list[Run]:
+    runs = []
+    while run is not None:
+        runs.append(run)
+        run = run.parent
+    return runs
+
+
 def _stored_report(state: State) -> Any:
     with suppress(CheckpointError):  # the record is about to be written afresh
         if state.plan.dir and (report := read_facts(state.plan.dir)["preflight"]):
@@ -184,12 +192,29 @@ def _lost(state: State) -> tuple[int, ...]:
     return ()
 
 # %% ../../nbs/fit/fitting.ipynb #4d6d1e76
-class Fitter(Fits):
-    "Starts and resumes the fits of one trainer."
+class _Gated(Fits):
+    "Keeps the preflight told of where the weights come from."
 
     def __init__(self, setup: Setup, learner: Learner, gate: Gate, resume: bool) -> None:
         super().__init__(setup, learner)
         self.gate, self.resumes = gate, resume
+
+    def check(self, job: Job) -> PreflightReport:
+        "The preflight's report on `job`. Call it `tentatively`."
+        self.gate.ancestors = _line_of(self.head)
+        return self.gate.inspect(self.assemble(job))
+
+    def keep(self, run: Run, job: Job, loop: Loop) -> None:
+        super().keep(run, job, loop)
+        self.gate.note_weights(self.learner.model)
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        super().restore(checkpoint)
+        self.gate.note_weights(self.learner.model)
+
+# %% ../../nbs/fit/fitting.ipynb #f903a040
+class Fitter(_Gated):
+    "Starts and resumes the fits of one trainer."
 
     def start(self, job: Job) -> Run:
         "Run a new fit, or the stored one that it meets."
@@ -200,6 +225,7 @@ class Fitter(Fits):
         with tentatively(self.learner.optimizers.values()) as undo:
             loop = self.assemble(job)
             self.state = state = loop.state
+            self.gate.ancestors = _line_of(self.head)
             saved = meet(loop, store, job.number) if store and self.resumes else None
             report = world.first("the stored report", lambda: _stored_report(state)) if saved else self.gate.admit(loop)
             state.plan, has_ended = replace(state.plan, preflight=report), saved and self._has_ended(saved, job)
@@ -283,7 +309,11 @@ class Fitter(Fits):
         self.name(loop, _lost(loop.state) if in_new_trainer else ())
         state, (run, is_terminated) = loop.state, train(loop, self.setup, self.carryover, parent, saved, in_new_trainer)
         cause = state.error.__cause__ if isinstance(state.error, WorkerError) else state.error
-        if saved or state.step > state.first_step or not isinstance(cause, ConfigError | CheckpointError):
+        if (
+            saved
+            or state.step > state.first_step
+            or not isinstance(cause, ConfigError | CheckpointError | PreflightError)
+        ):
             self.keep(run, job, loop)
         elif (
             self.store and self.store.is_open() and not state.rank

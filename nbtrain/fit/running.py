@@ -76,6 +76,7 @@ def _recorded(loop: Loop, setup: Setup, carryover: Carryover, parent: Run | None
             del saver.source
         _hand_on(loop, setup, carryover)
         run.status, run.reason, run.events = state.status, state.reason, state.events
+        run.preflight = state.plan.preflight  # a stream's is completed in the first step
         if disk and plan.dir and setup.store and is_remote(plan.dir):
             mirror = setup.store.mirror()
             disk.folder, disk.home = (

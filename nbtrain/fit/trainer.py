@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import RandomSampler
 
 from ..base import rng
 from ..base.devices import devices_in, stays
 from ..base.errors import ConfigError, choose, positive, warn
 from ..base.preserve import tentatively
 from ..conditions import Condition
+from ..core.batches import COLUMNS_ADVICE, other_columns
 from ..core.callback import Dispatcher, flatten
 from ..core.plan import Budget, Plan
 from ..core.retention import Best
@@ -293,7 +293,7 @@ class Trainer:
             tentatively(self._learner.optimizers.values()),
             rng.preserved(),
         ):
-            return self._fitter.gate.inspect(self._fitter.assemble(self._job(train, valid, budget, *others)))
+            return self._fitter.check(self._job(train, valid, budget, *others))
 
     def lr_find(
         self,
@@ -312,7 +312,9 @@ class Trainer:
     @contextmanager
     def _passing_over(self, data: Any, role: str) -> Iterator[Feed]:
         with self._fitter.in_use(), (world := self._learner.world).together("the end of the data"):
-            feed = finite_feed(data, role, world)
+            feed, last = finite_feed(data, role, world), self._fitter.job
+            if difference := last and other_columns(last.feed.data, data):
+                warn(f"{role} has other columns than the model was trained on: {difference}. {COLUMNS_ADVICE}")
             with self._learner.looking(*feed.generators):
                 yield feed
 
@@ -343,7 +345,5 @@ class Trainer:
         step: Callable[[Any, Any], Any] | None = None,  # `step(model, batch)` gives the outputs of any kind of batch
     ) -> Any:
         "The model's outputs for `data`, joined on the CPU; a list with an entry a sample if they are ragged."
-        if getattr(data, "shuffle", False) is True or isinstance(getattr(data, "sampler", None), RandomSampler):
-            warn("This data is shuffled, so the predictions are not in the order of its rows.")
         with self._passing_over(data, "The data to predict") as feed:
             return gather(*self._onlooker(feed), step)

@@ -71,7 +71,7 @@ def _raw_lines(source: Any, encoding: str) -> Iterator[str]:
             yield from re.split("\r\n|\r|\n", text.removesuffix("\n").removesuffix("\r"))
 
 # %% ../../nbs/handwriting/lines.ipynb #e67e399c
-def numbered_lines(source: Any, encoding: str = "utf8") -> Iterator[tuple[int, str]]:
+def numbered_lines(source: Any, encoding: str = "utf8", keeps_tabs: bool = False) -> Iterator[tuple[int, str]]:
     "The lines of `source` that are not blank, each with its number."
     name, number = name_of(source), 0
     advice = 'Save it as UTF-8, or name its encoding, as in encoding="cp1252" or encoding="utf-16-le".'
@@ -81,7 +81,8 @@ def numbered_lines(source: Any, encoding: str = "utf8") -> Iterator[tuple[int, s
                 raise TableError(f"{name}, line {number}: longer than {MAX_LINE:,} characters. Is this a text table?")
             if re.search("[\ud800-\udfff\0]", line):
                 raise TableError(f"{name}, line {number}: it has bytes that are not {encoding} text. {advice}")
-            if text := line.lstrip("\ufeff").replace("\t", " ").strip(" "):  # Joined files have several marks.
+            text = line.lstrip("\ufeff")  # Joined files have several marks.
+            if text := (text if keeps_tabs else text.replace("\t", " ")).strip(" \t"):
                 yield number, unicodedata.normalize("NFC", text)
     except UnicodeDecodeError as error:  # The caller opened the file as text.
         number += 1 + error.object[: error.start].count(b"\n")

@@ -6,23 +6,26 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..base.errors import ConfigError
+from ..base.errors import ConfigError, require, warn
 from ..base.tree import to_device
 from ..core.callback import Callback
 from ..core.state import State
 from .batching import pad_collate
 from .ctc import CTCLoss, greedy_decode, with_lengths
+from .direction import has_right_to_left, in_reading_order, on_the_page
 from .symbols import SymbolsTable, text_of, tokens_of
 
 # %% auto #0
-__all__ = ['CRNN', 'CTCStep', 'ShowLines']
+__all__ = ['RIGHT_TO_LEFT', 'RIGHT_TO_LEFT_REPAIR', 'CHECKED', 'CRNN', 'CTCStep', 'ShowLines']
 
 # %% ../../nbs/handwriting/recogniser.ipynb #4923699d
 class CRNN(nn.Module):
@@ -59,16 +62,37 @@ class CRNN(nn.Module):
         return scores, (widths + 3) // 4
 
 # %% ../../nbs/handwriting/recogniser.ipynb #73c5438e
+RIGHT_TO_LEFT = "The transcripts have right-to-left text, and CTC aligns them with the image from left to right."
+RIGHT_TO_LEFT_REPAIR = (
+    "Use CTCStep(symbols, right_to_left=True), or False if they are in the order of the page already."
+)
+
+
+CHECKED: WeakSet[nn.Module] = WeakSet()  # the steps that have a `ctc_preflight`, which says that itself
+
+
+def _composed(tokens: Sequence[str]) -> str:
+    return unicodedata.normalize("NFC", text_of(tokens))
+
+
 class CTCStep(nn.Module):
     "Trains a recogniser of `symbols`."
+
+    right_to_left: bool | None = None
 
     def __init__(
         self,
         symbols: SymbolsTable,  # the labels of the transcripts
         loss: CTCLoss | None = None,  # by default `CTCLoss()`
+        *,
+        right_to_left: bool | None = None,  # True for Hebrew or Arabic in reading order; False if in the page's
     ) -> None:
         super().__init__()
         self.symbols, self.loss = symbols, CTCLoss() if loss is None else loss
+        if right_to_left is not None:  # else the class's, so that a stored run's description of it stands
+            self.right_to_left = right_to_left
+        if right_to_left:
+            require("bidi", extra="handwriting")
         if self.loss.reduction != "mean":
             raise ConfigError('A step is averaged over its batches, so its CTCLoss needs reduction="mean".')
 
@@ -78,20 +102,31 @@ class CTCStep(nn.Module):
 
     def _texts(self, scores: Any) -> list[str]:
         decoded = greedy_decode(scores, blank=self.loss.blank)
-        return [self.symbols.decode(label for label in each if label in self.symbols) for each in decoded]
+        lines = [[self.symbols[label] for label in each if label in self.symbols] for each in decoded]
+        return [_composed(in_reading_order(each) if self.right_to_left else each) for each in lines]
+
+    def labels(self, transcript: str, is_strict: bool) -> list[int]:
+        "The labels of `transcript`, from the left of its image. Unless it `is_strict`, unknown symbols are left out."
+        if is_strict:
+            self.symbols.encode(transcript)
+        if is_strict and self.right_to_left is None and self not in CHECKED and has_right_to_left(transcript):
+            warn(f"{RIGHT_TO_LEFT} {RIGHT_TO_LEFT_REPAIR}")
+        tokens = self.symbols.split(transcript)
+        return [self.symbols[x] for x in (on_the_page(tokens) if self.right_to_left else tokens) if x in self.symbols]
 
     def read(self, model: nn.Module, batch: Mapping[str, Any]) -> list[tuple[str, str]]:
         "Each id of `batch` with the text that `model` reads, for `trainer.predict(data, step=step.read)`."
         return list(zip(batch["id"], self._texts(self.scores(model, batch))))
 
+    vars(read)["names_its_rows"] = True  # so their order is no matter
+
     def forward(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
         "The loss of `model` on `batch`, and the texts for the metrics."
         scores, symbols = self.scores(model, batch), self.symbols
         tokens = [tokens_of(transcript, symbols.tokenized) for transcript in batch["txt"]]
-        known = ([symbols[token] for token in each if token in symbols] for each in tokens)
-        labels = list(map(symbols.encode, batch["txt"]) if model.training else known)
+        labels = [self.labels(transcript, is_strict=model.training) for transcript in batch["txt"]]
         loss = self.loss(scores, labels, ids=batch["id"])
-        return {"loss": loss, "outputs": self._texts(scores), "targets": list(map(text_of, tokens))}
+        return {"loss": loss, "outputs": self._texts(scores), "targets": list(map(_composed, tokens))}
 
 # %% ../../nbs/handwriting/recogniser.ipynb #6719194e
 class ShowLines(Callback):

@@ -16,7 +16,7 @@ from ..checkpoint.storage import committing
 from .lines import TableError, name_of, numbered_lines
 
 # %% auto #0
-__all__ = ['SPACE', 'BLANK', 'tokens_of', 'text_of', 'SymbolsTable', 'UnknownSymbolError']
+__all__ = ['SPACE', 'BLANK', 'tokens_of', 'text_of', 'SymbolsTable', 'why_unknown', 'UnknownSymbolError']
 
 # %% ../../nbs/handwriting/symbols.ipynb #9ec83b8e
 SPACE, BLANK = "<space>", "<ctc>"
@@ -117,14 +117,41 @@ class SymbolsTable:
 
     def encode(self, transcript: str) -> list[int]:
         "The labels of `transcript`."
-        tokens = tokens_of(transcript, self.tokenized)
+        tokens = self.split(transcript)
         if unknown := [token for token in tokens if token not in self._integers]:
-            raise UnknownSymbolError(f"{unknown[0]!r} is not in the symbols table. It is in the line {transcript!r}.")
+            why = f" {why_unknown(self, unknown[0])}".rstrip()
+            raise UnknownSymbolError(
+                f"{unknown[0]!r} is not in the symbols table. It is in the line {transcript!r}.{why}"
+            )
         return [self._integers[token] for token in tokens]
+
+    def split(self, transcript: str) -> list[str]:
+        "The symbols of `transcript`. An accented letter that the table has only decomposed is taken so."
+        tokens = []
+        for token in tokens_of(transcript, self.tokenized):
+            apart = token if token in self._integers else unicodedata.normalize("NFD", token)
+            is_spelt = apart not in self._integers and apart != token and all(each in self._integers for each in apart)
+            tokens += list(apart) if is_spelt else [apart if apart in self._integers else token]
+        return tokens
 
     def decode(self, labels: Iterable[int]) -> str:
         "The text of `labels`."
         return text_of(self[label] for label in labels)
+
+# %% ../../nbs/handwriting/symbols.ipynb #6eacb413
+def why_unknown(table: SymbolsTable, token: str) -> str:
+    "The likely cause, if `table` lacks `token` through a mix-up."
+    apart = unicodedata.normalize("NFD", token)
+    if unicodedata.combining(token[0]) and any(token in unicodedata.normalize("NFD", each) for each in table):
+        return "The transcript has this accent apart from its letter (decomposed), and the table has them composed."
+    if apart != token and any(unicodedata.combining(each[0]) for each in table):
+        missing = next(each for each in apart if each not in table)
+        return f"The table has its accents decomposed (NFD), and lacks {unicodedata.name(missing, missing)}."
+    if table.tokenized and len(token) > 1 and sum(each in table for each in token) > len(token) / 2:
+        return f"This looks like raw text, and the table is tokenized: write it as {' '.join(token)!r}."
+    if not table.tokenized and token in "<>" and SPACE in table:
+        return "If this is tokenised text, with <space> for a space, give the table tokenized=True."
+    return ""
 
 
 class UnknownSymbolError(TableError, KeyError):

@@ -12,6 +12,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from ..base.errors import DatasetError, choose, counted, headline, warn
+from .cells import Row, rows_of
 from .images import IMG_EXTENSIONS, Finder, aspect_of, open_image
 from .lines import TableError, name_of, numbered_lines
 
@@ -32,6 +33,8 @@ class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
         encoding: str = "utf8",  # of the table, unless it has a byte-order mark
         *,
         on_bad: str = "raise",  # or "skip"
+        column: int | str | None = None,  # of the transcript, if tabs make several: a title, or 1 for that after the id
+        quoted: bool | None = None,  # whether cells have a spreadsheet's quotes; by default the table shows that
     ) -> None:
         self.name, self.img_transform, self.txt_transform = name_of(txt_table), img_transform, txt_transform
         skips = choose("on_bad", on_bad, ("raise", "skip")) == "skip"
@@ -42,9 +45,10 @@ class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
         self.paths: list[str] = []
         self._lines: dict[str, int] = {}  # by id
         problems = []
-        for number, line in numbered_lines(txt_table, encoding):
-            if not line.startswith("#") and (problem := self._add(number, line, find)):
-                problems.append(f"{self.name}, line {number}: {problem}")
+        lines = [each for each in numbered_lines(txt_table, encoding, keeps_tabs=True) if not each[1].startswith("#")]
+        for row in rows_of(lines, self.name, column, quoted):
+            if problem := row.problem or self._add(row, find):
+                problems.append(f"{self.name}, line {row.number}: {problem}")
         report = "".join(f"\n  {line}" for line in problems[:20])
         if len(problems) > 20:
             report += "\n  and more"
@@ -56,8 +60,8 @@ class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
         if problems:
             warn(f"Left out {counted(len(problems), 'row')}:{report}")
 
-    def _add(self, number: int, line: str, find: Finder) -> str | None:
-        id, _, transcript = line.partition(" ")
+    def _add(self, row: Row, find: Finder) -> str | None:
+        number, id, transcript = row.number, row.id, row.transcript
         if (first := self._lines.setdefault(id, number)) != number:
             return f"the id {id!r} is a duplicate of line {first}"
         if not transcript:
@@ -65,7 +69,7 @@ class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
         if (path := find(id)) is None:
             return f"there is no image for {id!r} in {', '.join(find.folders)}"
         self.ids.append(id)
-        self.transcripts.append(transcript.lstrip(" "))
+        self.transcripts.append(transcript)
         self.paths.append(path)
         return None
 

@@ -5,49 +5,23 @@
 # %% ../../nbs/preflight/augmentation.ipynb #e91f5a05
 from __future__ import annotations
 
-import random
 from typing import Any
 
-import numpy as np
 import torch
 
-from ..base.errors import DatasetError
-from ..base.undo import seed_quietly
 from .check import PreflightContext, data_check
+from .fetching import changed_between
 from .loaders import IndexedSample, LoaderSample, through_workers
 from .report import CheckResult
-from .sample import CannotApply, Sample, tensors_of
+from .sample import CannotApply, Sample
 
 # %% auto #0
 __all__ = ['random_validation', 'repeated_augmentation', 'data_mutation']
 
 # %% ../../nbs/preflight/augmentation.ipynb #5d96c0d9
-def _changed(one: Any, other: Any) -> list[str]:
-    "The columns in which two batches differ."
-    theirs = tensors_of(other)
-    return [
-        path
-        for path, x in tensors_of(one).items()
-        if path in theirs
-        and not (x.shape == theirs[path].shape and torch.equal(x.nan_to_num(), theirs[path].nan_to_num()))
-    ]
-
-
-def _twice(sample: IndexedSample, seeds: tuple[int, int] = (0, 1)) -> list[str]:
-    "The columns that differ when a few samples are loaded, and then loaded again."
-    changed = []
-    try:
-        for number in range(min(sample.batches, 4 if len(sample.part().rows) < 8 else 1)):
-            with sample.reading(seeds[0]):
-                first = sample.get(sample.indices(number)).batch
-                seed_quietly(seeds[1])
-                changed += _changed(first, sample.get(sample.indices(number)).batch)
-    except DatasetError as error:
-        raise CannotApply("The data could not be loaded.") from error
-    return changed
-
-
 def _is_fixed(sample: Sample) -> bool:
+    if sample.is_stream:
+        raise CannotApply("The batches of a stream cannot be loaded again.")
     return sample.whole is not None or not isinstance(sample, IndexedSample)
 
 # %% ../../nbs/preflight/augmentation.ipynb #6b1000ee
@@ -55,7 +29,7 @@ def _is_fixed(sample: Sample) -> bool:
 def random_validation(data: Any, context: PreflightContext) -> CheckResult:
     "The validation data is the same each time."
     valid: Any = context.valid_sample()
-    changed = [] if _is_fixed(valid) else _twice(valid)
+    changed = [] if _is_fixed(valid) else valid.reloading.changed
     columns = valid.part().tensors if changed else {}
     noisy = [path for path in changed if columns[path].is_floating_point() or columns[path].dtype == torch.uint8]
     if not noisy or (valid.target in changed and columns[valid.target].ndim <= 2):
@@ -68,26 +42,17 @@ def random_validation(data: Any, context: PreflightContext) -> CheckResult:
     )
 
 # %% ../../nbs/preflight/augmentation.ipynb #e5c01bac
-def _reseeded(sample: IndexedSample) -> bool:
-    "Whether loading leaves a global stream in one place, wherever it was before."
-    ends = []
-    for seed in (1, 2):
-        with sample.reading(seed):
-            sample.get(sample.indices(0))
-            ends.append((random.random(), np.random.rand(), float(torch.rand((), device="cpu"))))
-    return any(one == other for one, other in zip(*ends))
-
-
 def _repeats_in_workers(sample: LoaderSample) -> str | None:
-    loader, lists = sample.data, [sample.indices(0)] * min(2, sample.data.num_workers)
-    if not (sample.undo.generators or loader.worker_init_fn) or not _twice(sample):
+    loader = sample.data
+    if not (sample.reader.undo.generators or loader.worker_init_fn) or not sample.reloading.changed:
         return None
+    lists = sample.few()[:1] * min(2, loader.num_workers)
     epochs = []
     for seed in (1,) if loader.persistent_workers else (1, 2):
-        with sample.reading(seed):
+        with sample.reader.reading(seed):
             epochs.append(through_workers(loader, lists))
     same = {"in every worker": epochs[0], "in every epoch": [epoch[0] for epoch in epochs]}
-    return " and ".join(key for key, pair in same.items() if pair[1:] and not _changed(*pair)) or None
+    return " and ".join(key for key, pair in same.items() if pair[1:] and not changed_between(*pair)) or None
 
 
 @data_check
@@ -97,7 +62,7 @@ def repeated_augmentation(data: Any, context: PreflightContext) -> CheckResult:
     context.unless("data_loading")
     if _is_fixed(sample):
         return CheckResult.passed("Loading draws no random numbers.")
-    if _reseeded(sample):
+    if sample.reloading.is_reseeded:
         return CheckResult.warning(
             "Loading a sample seeds a global random stream, so what is drawn from it is the same in every epoch.",
             repair="Remove the seeding from __getitem__ and the transforms. Trainer(seed=...) makes a run repeatable.",
@@ -116,13 +81,7 @@ def data_mutation(data: Any, context: PreflightContext) -> CheckResult:
     "Loading a sample does not change the data set."
     sample: Any = context.sample(data)
     context.unless("data_loading")
-    stored = []
-    if not _is_fixed(sample):
-        with sample.reading():
-            for _ in range(2):  # a cache is filled once, and then stays as it is
-                sample.get(sample.indices(0))
-                stored.append([torch.as_tensor(now).clone() for now, _ in sample.undo.overwritten() if now.ndim > 1])
-    if not stored or not (_changed(*stored) or len(stored[0]) > len(stored[1])):
+    if _is_fixed(sample) or not sample.reloading.is_mutating:
         return CheckResult.passed("Loading leaves the data set as it is.")
     return CheckResult.warning(
         "Each time a sample is loaded, the data set's own values change, so a transform piles up over the epochs.",

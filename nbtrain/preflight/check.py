@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ..base.errors import ConfigError, choose, headline, is_poisoned, release
-from .readers import read
+from .readers import SampleCache
 from .report import CheckResult
 from .sample import CannotApply, Sample
 
@@ -53,7 +53,7 @@ class PreflightContext:
     optimizer: torch.optim.Optimizer | None = None  # likewise; with phases, the first
     probe: Probe | None = None  # `probe()` or `probe(batch)` runs a training step, and takes it back
     found: dict[str, CheckResult] = field(default_factory=dict, init=False, repr=False)  # by the checks so far
-    _samples: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
+    samples: SampleCache = field(default_factory=SampleCache, init=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("min_samples", "min_features", "min_disk_space_mb", "min_memory_mb"):
@@ -65,11 +65,7 @@ class PreflightContext:
 
     def sample(self, data: Any) -> Sample:
         "A `Sample` of `data`, which the checks of one run share."
-        if self.probe is not None:
-            return self.probe.read(data)
-        if id(data) not in self._samples:
-            self._samples[id(data)] = (read(data), data)
-        return self._samples[id(data)][0]
+        return self.samples(data) if self.probe is None else self.probe.read(data)
 
     def valid_sample(self) -> Sample:
         "A `Sample` of the validation data; without any, the check is skipped."
@@ -122,17 +118,18 @@ class PreflightCheck:
         except Exception as error:
             if is_poisoned(error):
                 raise
-            is_ours = context.probe is not None and self._is_builtin()
+            is_ours = context.probe is not None and self.is_builtin
             made = CheckResult.skipped if is_ours else CheckResult.failed
             result = replace(made(f"The check crashed: {headline(error)}", {"crashed": True}), error=error)
             release(error)
         return replace(result, name=self.name, required=self.required)
 
-    def _is_builtin(self) -> bool:
+    @property
+    def is_builtin(self) -> bool:
         return getattr(self.fn, "__module__", "").startswith("nbtrain.")
 
     def _result(self, data: Any, context: PreflightContext) -> CheckResult:
-        with warnings.catch_warnings(action="ignore" if self._is_builtin() else None):  # the fit will give its own
+        with warnings.catch_warnings(action="ignore" if self.is_builtin else None):  # the fit will give its own
             result = self.fn(data, context)
         if str(getattr(result, "dtype", "")).endswith("bool") or isinstance(result, bool):
             return CheckResult.passed(self.description) if result else CheckResult.failed(f"Not so: {self.description}")

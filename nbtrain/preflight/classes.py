@@ -29,7 +29,8 @@ def label_balance(max_ratio: float | None = None) -> PreflightCheck:
         most = context.params.get("max_ratio", max_ratio)
         if context.probe is not None:
             calls = context.probe.trial.watcher.calls
-            if counts.sum() < 8 or not (sample.seen == sample.total or sample.shuffles or len(sample.parts) > 7):
+            is_enough = sample.seen == sample.total or sample.shuffles or len(sample.parts) > 7
+            if counts.sum() < 8 or sample.is_stream or not is_enough:
                 raise CannotApply("Too few labels were seen.")
             weighted = any(call.options.get(key) is not None for call in calls for key in ("weight", "pos_weight"))
             if len(classes) > 1 and (weighted or any(call.options.get("reduction") == "none" for call in calls)):
@@ -59,6 +60,8 @@ def label_balance(max_ratio: float | None = None) -> PreflightCheck:
 def sorted_labels(data: Any, context: PreflightContext) -> CheckResult:
     "The training data is shuffled, or at least not sorted by class."
     sample, probe = context.sample(data), context.prober()
+    if sample.is_stream:
+        raise CannotApply("The first batches of a stream do not show its order.")
     if sample.shuffles or sample.batches <= probe.state.plan.accumulate:
         return CheckResult.passed("The data is shuffled." if sample.shuffles else "Each step sees all of the data.")
     labels = labels_of(sample, context)
@@ -79,6 +82,8 @@ def unseen_classes(data: Any, context: PreflightContext) -> CheckResult:
     "Every class in the validation data is in the training data."
     valid, train = context.valid_sample(), context.sample(data)
     context.unless("label_range")
+    if train.is_stream:
+        raise CannotApply("The first batches of a stream do not show its classes.")
     theirs, ours = labels_of(valid, context), labels_of(train, context)
     unseen = theirs[~torch.isin(theirs, ours)]
     # With many rare classes, some are bound to be new: about as often as training has a class just once.

@@ -14,7 +14,15 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from ..base.errors import CheckpointError, DatasetError, NonFiniteError, TrainingError, listed, step_error
+from nbtrain.base.errors import (
+    CheckpointError,
+    DatasetError,
+    NonFiniteError,
+    TrainingError,
+    advice_on,
+    listed,
+    step_error,
+)
 from ..base.modules import model_state
 from ..base.shards import is_sharded
 from ..base.tree import leaves, outline
@@ -69,6 +77,8 @@ def training_step(data: Any, context: PreflightContext) -> CheckResult:
         error, repair = probe.explain(probe.part, error), ""
         if broken:
             repair = f"These weights are not finite: {listed(broken)}. Make the model afresh, or restore a checkpoint."
+    elif advice := advice_on(error.__cause__):
+        repair = advice
     elif isinstance(error, ValueError):  # a ConfigError, which says what to do
         repair = ""
     is_frozen = not any(parameter.requires_grad for parameter in probe.names)
@@ -80,6 +90,8 @@ def training_step(data: Any, context: PreflightContext) -> CheckResult:
 def last_batch(data: Any, context: PreflightContext) -> CheckResult:
     "A last batch of one sample works."
     probe, sample = context.prober(), context.sample(data)
+    if sample.is_stream:
+        raise CannotApply("The last batch of a stream is not known.")
     try:
         part = sample.part(-1)
     except DatasetError as failure:
@@ -166,7 +178,7 @@ def metrics(data: Any, context: PreflightContext) -> CheckResult:
                     tally.add(result, updater.prefix)
                 tally.fetch("loss")
                 tally.commit()
-                is_final = number + 1 == sample.batches
+                is_final = number + 1 == sample.batches and not (sample.is_stream or sample.is_slow)
                 tally.compute()
                 finding = _counts_ignored(probe.loop.validation.metrics, trial)
                 return finding or CheckResult.passed(f"These work: {listed(list(probe.loop.validation.metrics))}.")
@@ -256,4 +268,6 @@ def exact_resume(data: Any, context: PreflightContext) -> CheckResult:
         message = f"Resuming this fit may not be exact, because of its data: {caveat}."
         repair = "Use data that can be iterated again, or give it state_dict and load_state_dict."
         return CheckResult.warning(message, repair=repair) if probe.state.dir else CheckResult.skipped(message)
+    if probe.loop.feed.kind == "own":
+        return CheckResult.skipped("The loader keeps its own place. Whether that loses rows is tested on resuming.")
     return CheckResult.passed("The data can be resumed exactly.")

@@ -121,6 +121,8 @@ def consistent_dimensions() -> PreflightCheck:
 
 def _at_least(name: str, noun: str, least: int, count: Callable[[Sample], int]) -> PreflightCheck:
     def check(sample: Sample, context: PreflightContext) -> CheckResult:
+        if sample.is_stream and noun == "sample":
+            raise CannotApply("The length of a stream is not known.")
         needed, found = least if getattr(context, name) is None else getattr(context, name), count(sample)
         details = {"count": found, "needed": needed}
         if found < needed:

@@ -55,14 +55,16 @@ def labels_of(sample: Sample, context: PreflightContext) -> torch.Tensor:
     path, pick = label_column(sample, context)
     if path not in sample.columns or (pick is ... and sample.columns[path].ndim > 2):
         raise CannotApply("The targets are not one class for each sample.")
-    values = sample.column(path, max(2_000, 2_000_000 // max(1, sample.columns[path][0].numel())))[pick]
+    values = sample.column(path, max(2_000, 1_000_000 // max(1, sample.columns[path][0].numel())))[pick]
     if values.ndim == 2 and values.shape[1] > 1:
         if not (((values == 0) | (values == 1)).all() and (values.sum(1) == 1).all()):
             raise CannotApply("The targets are not one class for each sample.")
         values = values.float().argmax(1)
-    values = values.flatten().double()
-    if not torch.equal(values := values[values.isfinite()], values.round()):
-        raise CannotApply("The targets are not whole numbers, so they are not classes.")
+    if (values := values.flatten()).is_floating_point():
+        values = values[values.isfinite()].double()
+        if not torch.equal(values, values.round()):
+            raise CannotApply("The targets are not whole numbers, so they are not classes.")
+    values = values.long()
     for call in context.probe.trial.watcher.calls if context.probe else ():
         values = values[values != call.ignore_index]
-    return values.long()
+    return values

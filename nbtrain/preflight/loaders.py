@@ -7,51 +7,70 @@ from __future__ import annotations
 
 import copy
 import math
-import multiprocessing
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data as td
 
-from ..base.copies import map_tensors
 from ..base.errors import DatasetError
 from ..base.tree import leaves
 from ..base.undo import Undo, is_dense, seed_quietly
 from ..core.batches import Batches
 from ..data.identity import spread
+from ..data.sending import forks
 from ..data.workers import Fetcher, plain_indices
+from .fetching import MOST_BYTES, Reader, Reloading, Workers, reader_for
 from .sample import CannotApply, Sample, SampledBatch, tensors_of
 from .tables import numbers_of
 
 # %% auto #0
-__all__ = ['WHOLE_ROWS', 'SAMPLED_ROWS', 'MOST_BYTES', 'MOST_SECONDS', 'IndexedSample', 'unwrap_subsets', 'through_workers',
-           'LoaderSample']
+__all__ = ['WHOLE_ROWS', 'SAMPLED_ROWS', 'SLOW', 'IndexedSample', 'unwrap_subsets', 'through_workers', 'LoaderSample']
 
 # %% ../../nbs/preflight/loaders.ipynb #45c7fdaa
-WHOLE_ROWS, SAMPLED_ROWS, MOST_BYTES, MOST_SECONDS = 5_000, 1_024, 2**27, 0.3
+_MOST_INDICES = 100_000
 
 
-class IndexedSample(Sample):
-    "`Batches`, and the base of `LoaderSample`."
+class _Order:
+    "So many places of an epoch over the `used` rows."
 
+    def __init__(self, used: Any, shuffles: bool, places: int) -> None:
+        self.used, self.places, self.stride = used, places, 1
+        if shuffles and len(used) <= _MOST_INDICES:
+            self.used = np.random.default_rng(0).permutation(np.asarray(used))
+        elif shuffles:
+            self.stride = next(each for each in count(int(0.618 * len(used))) if math.gcd(each, len(used)) == 1)
+
+    def __len__(self) -> int:
+        return self.places
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        at = np.arange(*part.indices(self.places)) * self.stride % max(1, len(self.used))
+        return self.used.start + at * self.used.step if isinstance(self.used, range) else self.used[at]
+
+    def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        return ((start, self[start : start + 2**18]) for start in range(0, self.places, 2**18))
+
+# %% ../../nbs/preflight/loaders.ipynb #de72947e
+WHOLE_ROWS, SAMPLED_ROWS, SLOW = 5_000, 1_024, 0.1
+
+
+def _size(indices: Any) -> int:
+    return len(indices) if isinstance(indices, list) else 1
+
+
+class _LoadedSample(Sample):
     is_stacked = True
-
-    def __init__(self, data: Any) -> None:
-        super().__init__(data)
-        self.fetch, self.shuffles = data.take, data.shuffle
-        self.undo = Undo(None if type(data) is Batches else data)
-        self.size, self.used = data.batch_size, np.arange(data.rows)
-        self.order = np.random.default_rng(0).permutation(data.rows) if data.shuffle else self.used
-        if type(data).take is Batches.take and all(map(is_dense, data.columns)):
-            paths = [path for path, _ in leaves(data.take([0]))]
-            self.whole = dict(zip(paths, (column.detach() for column in data.columns)))
-            self.titles = dict(zip(paths, getattr(data, "names", ())))
+    reader: Reader
+    order: _Order
+    used: Any  # the rows that an epoch draws from
+    has_workers = False
+    size, readers = 1, 1  # of a batch; and how many load at once
+    _pace = math.inf  # seconds for a row, at best
+    _coming: Callable[[], list[Any]] | None = None
 
     @property
     def batches(self) -> int:
@@ -65,60 +84,117 @@ class IndexedSample(Sample):
         "What is fetched for batch `number`."
         return self.order[number * self.size : (number + 1) * self.size].tolist()
 
-    @contextmanager
-    def reading(self, seed: int = 0) -> Iterator[None]:
-        "Inside this block `fetch` leaves no trace."
-        with self.undo.afterwards():
-            seed_quietly(seed)
-            yield
+    def _send(self, method: str, jobs: list[Any]) -> Callable[[], list[Any]]:
+        return lambda: [getattr(self.reader, method)(*job) for job in jobs]
+
+    def _taken(self, indices: Any, batch: Any, seconds: float) -> SampledBatch:
+        if isinstance(batch, DatasetError):
+            raise batch
+        self._pace = min(self._pace, seconds / max(1, _size(indices)))
+        return SampledBatch(batch, plain_indices(indices) if isinstance(indices, list) else [indices], True)
 
     def get(self, indices: Any) -> SampledBatch:
-        "The batch for `indices`. Call it while `reading`."
-        rows = plain_indices(indices) if isinstance(indices, list) else [indices]
-        batch = self.fetch(indices)
-        return SampledBatch(batch if self.is_stacked else map_tensors(lambda x: x.detach().clone(), batch), rows, True)
+        "The batch for `indices`."
+        _ = self._coming and self.parts
+        return self._taken(indices, *self._send("load", [([(0, indices)], 1, 0)])()[0][0][1:])
+
+    @property
+    def is_slow(self) -> bool:  # type: ignore[override]
+        return self.whole is None and bool(self._loaded) and self._pace * _size(self.indices(0)) > SLOW
 
     def load(self, number: int) -> SampledBatch:
-        with self.reading():
-            return self.get(self.indices(number))
+        if self._coming and self.parts and number in self._loaded:
+            return self._loaded[number]
+        if number in self._failed:
+            raise self._failed[number]
+        if self.is_slow and _size(self.indices(number)) > 1:
+            return next(iter(self._loaded.values()))
+        return self.get(self.indices(number))
 
     def _suspects(self) -> list[int]:
         return []
 
+    def start(self) -> None:
+        "Ask for as many batches as the budget allows. The first and the suspect ones are loaded before the rest."
+        if self._coming is None and "parts" not in vars(self):
+            wanted = WHOLE_ROWS if self.total <= WHOLE_ROWS else SAMPLED_ROWS
+            numbers = np.random.default_rng(0).permutation(spread(self.batches, WHOLE_ROWS)).tolist()
+            chosen = list(dict.fromkeys([0, *self._suspects(), *numbers] if numbers else ()))
+            chosen = [] if self.is_slow else [each for each in chosen if each not in self._loaded]
+            is_even = bool(chosen) and self.size > 1  # else the batches may have any size
+            lists = [(each, self.indices(each)) for each in (chosen[: 2 + wanted // self.size] if is_even else chosen)]
+            shares = [lists[reader :: self.readers] for reader in range(self.readers)]
+            most = wanted if self.total <= WHOLE_ROWS else wanted / self.readers
+            self._coming = self._send("load", [(each, most, MOST_BYTES / self.readers) for each in shares if each])
+
     @cached_property
     def parts(self) -> list[SampledBatch]:
-        "As many batches as the budget allows, in order. The first and the suspect ones are loaded before the rest."
-        wanted = WHOLE_ROWS if self.total <= WHOLE_ROWS else SAMPLED_ROWS
-        numbers = np.random.default_rng(0).permutation(spread(self.batches, WHOLE_ROWS)).tolist()
-        parts, rows, size = {}, 0, 0
-        with self.reading():
-            suspects, deadline = self._suspects(), time.perf_counter() + MOST_SECONDS
-            for number in dict.fromkeys([0, *suspects, *numbers] if numbers else ()):
-                try:
-                    part = self._loaded.get(number) or self.get(self.indices(number))
-                    parts[number] = self._loaded[number] = part
-                    rows, size = rows + len(part.rows), size + sum(each.nbytes for each in part.tensors.values())
-                except DatasetError as error:
-                    self.errors.append(error)
-                if rows >= wanted or size > MOST_BYTES or time.perf_counter() > deadline or len(self.errors) > 2:
-                    break
+        "The batches that `start` asked for, in order."
+        try:
+            self.start()
+            coming, self._coming = self._coming, None
+            loaded = [each for share in coming() for each in share] if coming else []
+        except DatasetError as error:  # a worker has failed
+            loaded = [(0, error, 0)]
+        parts = dict(self._loaded)
+        for number, batch, seconds in loaded:
+            try:
+                parts[number] = self._loaded[number] = self._taken(self.indices(number), batch, seconds)
+            except DatasetError as error:
+                self.errors.append(self._failed.setdefault(number, error))
         return [parts[number] for number in sorted(parts)]
+
+# %% ../../nbs/preflight/loaders.ipynb #741a6e33
+class IndexedSample(_LoadedSample):
+    "`Batches`, and the base of `LoaderSample`."
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        self.reader, self.shuffles = Reader(data.take, True, None if type(data) is Batches else data), data.shuffle
+        self.size, self.used = data.batch_size, range(data.rows)
+        self.order = _Order(self.used, data.shuffle, data.rows)
+        if type(data).take is Batches.take and all(map(is_dense, data.columns)):
+            paths = [path for path, _ in leaves(data.take([0]))]
+            self.whole = dict(zip(paths, (column.detach() for column in data.columns)))
+            self.titles = dict(zip(paths, getattr(data, "names", ())))
 
     def holding(self, row: Any) -> SampledBatch:
         if self.whole is None:
             return super().holding(row)
-        if len(place := np.flatnonzero(self.order == row)):
-            number = int(place[0]) // self.size
-            if len(self.indices(number)) == self.size:
-                return self.part(number)
-        with self.reading():
-            return self.get([row, *self.indices(0)[1:]])
+        for start, rows in self.order.pieces():
+            for place in np.flatnonzero(rows == row)[:1].tolist():
+                if len(self.indices(number := (start + place) // self.size)) == self.size:
+                    return self.part(number)
+        return self.get([row, *self.indices(0)[1:]])
+
+    def few(self) -> list[Any]:
+        "Lists of indices with about eight rows, or as many as can be loaded in a moment."
+        first = self.indices(0)
+        if not self.parts or (self.is_slow and _size(first) < 4):
+            raise CannotApply(
+                "Loading is too slow to be done again." if self.parts else "The data could not be loaded."
+            )
+        if self.is_slow:
+            return [first[: max(1, int(SLOW / 2 / self._pace))]]
+        return [self.indices(number) for number in range(min(self.batches, 4 if _size(first) < 8 else 1))]
+
+    @cached_property
+    def reloading(self) -> Reloading:
+        "What loading a `few` rows twice shows."
+        try:
+            return self._send("reload", [(self.few(),)])()[0]
+        except DatasetError as error:
+            raise CannotApply("The data could not be loaded.") from error
 
 # %% ../../nbs/preflight/loaders.ipynb #3b488e6c
-def unwrap_subsets(dataset: Any, rows: np.ndarray) -> tuple[Any, np.ndarray]:
+def _as_index(rows: Any) -> Any:
+    return slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) and rows.step > 0 else rows
+
+
+def unwrap_subsets(dataset: Any, rows: Any) -> tuple[Any, Any]:
     "The data set under any `Subset`s, and what `rows` are called there."
     while type(dataset) is td.Subset:
-        dataset, rows = dataset.dataset, np.asarray(dataset.indices, dtype=np.int64)[rows]
+        dataset, rows = dataset.dataset, np.asarray(dataset.indices, dtype=np.int64)[_as_index(rows)]
     return dataset, rows
 
 
@@ -130,9 +206,6 @@ class _SubsetColumn:
         return self.tensor[self.rows[index]]
 
 # %% ../../nbs/preflight/loaders.ipynb #ca2a0ce3
-_MOST_INDICES = 100_000
-
-
 def _epoch(loader: td.DataLoader, number: int) -> list[Any]:
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     shared = [loader.dataset, *getattr(loader.dataset, "__dict__", {}).values()]
@@ -145,19 +218,17 @@ def _epoch(loader: td.DataLoader, number: int) -> list[Any]:
         for owner in (sampler, getattr(sampler, "sampler", None)):
             if set_epoch := getattr(owner, "set_epoch", None):
                 set_epoch(number)
-        lists, count = [], 0
+        lists, drawn = [], 0
         for indices in islice(sampler, _MOST_INDICES):
             lists.append(indices if loader.batch_sampler is None else plain_indices(indices))
-            if (count := count + (len(indices) if isinstance(indices, list) else 1)) >= _MOST_INDICES:
+            if (drawn := drawn + _size(indices)) >= _MOST_INDICES:
                 break
         return lists
 
 # %% ../../nbs/preflight/loaders.ipynb #44a91328
 def through_workers(loader: td.DataLoader, lists: list[Any]) -> list[Any]:
     "The batch for each of `lists`, each from a worker of its own."
-    how = loader.multiprocessing_context
-    method = how.get_start_method() if how else multiprocessing.get_start_method(allow_none=True)
-    if (method or multiprocessing.get_all_start_methods()[0]) != "fork":
+    if not forks(loader):
         raise CannotApply("This needs loader workers, and here they take seconds to start.")
     plan: Any = {"sampler": lists, "batch_size": None} if loader.batch_sampler is None else {"batch_sampler": lists}
     plan |= {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn, "num_workers": len(lists)}
@@ -169,39 +240,53 @@ class LoaderSample(IndexedSample):
 
     lists: list[Any] | None = None  # the batches of a sampler that is not one of torch's plain ones
 
+    _workers: Workers | None = None
+
     def __init__(self, loader: Any) -> None:
         Sample.__init__(self, loader)
-        self.fetch, self.is_stacked = Fetcher(loader), loader.collate_fn is td.default_collate
+        self.is_stacked = loader.collate_fn is td.default_collate
         self._plan(loader)
-        base, rows = unwrap_subsets(loader.dataset, np.arange(len(loader.dataset) if self.lists is None else 0))
+        base, rows = unwrap_subsets(loader.dataset, range(len(loader.dataset) if self.lists is None else 0))
         is_plain = type(base) is td.TensorDataset and self.is_stacked and self.lists is None
         if is_plain and all(map(is_dense, base.tensors)):
             views: dict[str, Any] = {f"[{index}]": _SubsetColumn(x, rows) for index, x in enumerate(base.tensors)}
             self.whole = tensors_of(base.tensors) if base is loader.dataset else views
-            self.rows = None if np.array_equal(self.used, np.arange(len(rows))) else self.used
-        self.undo = Undo() if self.whole is not None else Undo(loader.dataset, loader.collate_fn, budget=2**24)
-        if self.undo.streams:
+            self.rows = (
+                None if isinstance(self.used, range) and self.used == range(len(rows)) else np.asarray(self.used)
+            )
+        self.reader = Reader(Fetcher(loader), True) if self.whole is not None else reader_for(loader)
+        if loader.num_workers and self.whole is None:  # or else none of the user's code runs
+            self._workers = Workers(loader, most=4 if forks(loader) else 1)
+            self.readers, self.has_workers = self._workers.count, True
+        elif self.reader.undo.streams:
             raise CannotApply("The data set holds an iterator, which reading a sample might advance.")
+
+    def _send(self, method: str, jobs: list[Any]) -> Callable[[], list[Any]]:
+        return self._workers.send(method, jobs) if self._workers else super()._send(method, jobs)
+
+    def close(self) -> None:
+        self._coming = None
+        if self._workers:
+            self._workers.close()
 
     def _plan(self, loader: Any) -> None:
         batcher: Any = loader.batch_sampler
         sampler: Any = batcher.sampler if type(batcher) is td.BatchSampler else None
         if type(sampler) in (td.SequentialSampler, td.RandomSampler):
-            self.used = np.arange(len(sampler.data_source))
+            self.used = range(len(sampler.data_source))
         elif type(sampler) is td.SubsetRandomSampler or type(sampler) in (list, range):
             self.used = np.asarray(getattr(sampler, "indices", sampler))
         else:
             sampler = None
-        if sampler is not None and self.used.dtype.kind == "i":
+        if sampler is not None and (isinstance(self.used, range) or self.used.dtype.kind == "i"):
             self.size, self.shuffles = batcher.batch_size, type(sampler) in (td.RandomSampler, td.SubsetRandomSampler)
-            order = np.random.default_rng(0).permutation(self.used) if self.shuffles else self.used
             dropped = len(sampler) % self.size if batcher.drop_last else 0
-            self.order = np.resize(order, len(sampler) - dropped)
+            self.order = _Order(self.used, self.shuffles, len(sampler) - dropped)
             return
         self.lists = _epoch(loader, 0)
         drawn = [repr(row) for each in self.lists for row in (each if isinstance(each, list) else [each])]
         self.shuffles, self.is_complete = repr(self.lists) != repr(_epoch(loader, 1)), len(drawn) < _MOST_INDICES
-        self.used, self.resamples = np.arange(len(drawn)), len(set(drawn)) < len(drawn)
+        self.used, self.resamples = range(len(drawn)), len(set(drawn)) < len(drawn)
         self.is_stacked = self.is_stacked and batcher is not None
 
     @property
@@ -211,31 +296,19 @@ class LoaderSample(IndexedSample):
     def indices(self, number: int) -> Any:
         return super().indices(number) if self.lists is None else self.lists[number]
 
-    def get(self, indices: Any) -> SampledBatch:
-        try:
-            return super().get(indices)
-        except DatasetError:
-            if not self.data.num_workers:
-                return super().get(indices)  # a passing fault is no reason to refuse the fit
-            try:  # the data set may depend on being in a worker
-                rows = indices if isinstance(indices, list) else [indices]
-                return SampledBatch(through_workers(self.data, [indices])[0], rows, True)
-            except CannotApply:
-                raise
-            except Exception:
-                pass
-            raise
-
     def _suspects(self) -> list[int]:
         "The batches with the rows that stand out in the arrays that the data set holds."
         if self.lists is not None:
             return []
-        (base, rows), odd = unwrap_subsets(self.data.dataset, self.order), []
-        for array in self.undo.numbers():
-            if array.ndim and hasattr(base, "__len__") and len(array) == len(base) and len(rows):
-                totals = numbers_of(array.reshape(len(array), -1).sum(1)).cpu()[rows]
-                if totals.is_floating_point():
-                    odd += (~totals.isfinite()).nonzero()[:3, 0].tolist()
-                else:
-                    odd += [int(totals.argmin()), int(totals.argmax())]
-        return [place // self.size for place in odd]
+        (base, rows), odd = unwrap_subsets(self.data.dataset, range(len(self.data.dataset))), []
+        for array in self.reader.undo.numbers():
+            if array.ndim and hasattr(base, "__len__") and len(array) == len(base) and len(self.order):
+                totals, ends = numbers_of(array.reshape(len(array), -1).sum(1)).cpu(), []
+                for start, some in self.order.pieces():
+                    own = totals[some if isinstance(rows, range) else rows[some]]
+                    if totals.is_floating_point():
+                        odd += (start + (~own.isfinite()).nonzero()[:3, 0]).tolist()
+                    else:
+                        ends += [(int(own[at]), start + at) for at in (int(own.argmin()), int(own.argmax()))]
+                odd += [min(ends)[1], max(ends)[1]] if ends else []
+        return [place // self.size for place in odd[:16]]

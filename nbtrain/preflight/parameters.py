@@ -147,6 +147,8 @@ def unused_parameters(data: Any, context: PreflightContext) -> CheckResult:
     names = [name for name in _named(probe, idle) if not _is_spare(name, probe, first)]
     if not first:
         raise CannotApply("The first batch weighs nothing.")
+    if names and (probe.sample.is_stream or (probe.sample.is_slow and probe.sample.batches > 1)):
+        raise CannotApply(f"Batches that were not read may train {listed(names, 3)}.")
     for seed in range(1, 7) if names else ():
         with suppress(DatasetError):
             numbers = spread(probe.sample.batches, 7)

@@ -34,7 +34,7 @@ from ..engine.forward import field as entry_of
 from ..engine.loop import Loop
 from ..engine.transaction import Attempt
 from ..engine.update import Updater
-from .readers import read
+from .readers import SampleCache
 from .report import CheckResult, Status
 from .sample import CannotApply, Sample, SampledBatch, tensors_of
 from .trial import Trial, try_batch
@@ -83,19 +83,7 @@ class ProbeData:
     "Samples of the data of the fit that `loop` is about to run."
 
     def __init__(self, loop: Loop) -> None:
-        self.loop = loop
-        self._samples: dict[int, Any] = {}
-
-    def read(self, data: Any) -> Sample:
-        "A sample of the batches in `data`, read only once."
-        if id(data) not in self._samples:
-            try:
-                self._samples[id(data)] = (read(data, as_batches=True), data)
-            except CannotApply as reason:
-                self._samples[id(data)] = (str(reason), data)
-        if isinstance(sample := self._samples[id(data)][0], str):
-            raise CannotApply(sample)
-        return sample
+        self.loop, self.read = loop, SampleCache(as_batches=True)
 
     @cached_property
     def sample(self) -> Sample:
@@ -147,6 +135,7 @@ class Sandbox(ProbeData):
         self.undo = Undo(*[] if self.is_sharded else roots)
         with ExitStack() as stack:
             stack.callback(self._let_go)
+            stack.callback(self.read.close)
             if self.is_sharded:
                 stack.enter_context(_HandsOff())
             stack.enter_context(eagerly())  # compiling for a probe would take far longer than the probe
@@ -223,6 +212,7 @@ class Probe(Sandbox):
 
     def __init__(self, loop: Loop, seconds: float = SECONDS) -> None:
         super().__init__(loop, seconds)
+        self.earlier: list[tuple[str, Any]] = []  # the fits that the weights come from: a name, and `TrainedRows`
         self.leak = 0.0  # see `leak_between_ranks`
         hooks = self.loop.hooks
         self.edits_batches = hooks.may_change("step", "on_batch_begin")

@@ -20,7 +20,7 @@ from .sample import CannotApply, Sample
 from .tables import Ragged, Table, numbers_of
 
 # %% auto #0
-__all__ = ['read', 'SampleCache']
+__all__ = ['is_stream', 'read', 'SampleCache']
 
 # %% ../../nbs/preflight/readers.ipynb #f6eebe8b
 def _batch_of_one(part: Any) -> Any:
@@ -35,7 +35,7 @@ def _batch_of_one(part: Any) -> Any:
 def _by_sample(dataset: Any) -> Sample:
     if not len(dataset):
         return Sample([])
-    is_tensors = type(unwrap_subsets(dataset, np.arange(0))[0]) is td.TensorDataset
+    is_tensors = type(unwrap_subsets(dataset, range(0))[0]) is td.TensorDataset
     return LoaderSample(td.DataLoader(dataset, collate_fn=None if is_tensors else lambda rows: _batch_of_one(rows[0])))
 
 # %% ../../nbs/preflight/readers.ipynb #e38b105b
@@ -60,22 +60,30 @@ def _read_without_trainer(data: Any) -> Sample | None:
     return Ragged(rows) if len({np.shape(row) for row in rows}) > 1 else Table(numbers_of(rows))
 
 # %% ../../nbs/preflight/readers.ipynb #a8a1b601
+def is_stream(data: Any) -> bool:
+    "Whether the batches of `data` can be had only by iterating it."
+    iterate = getattr(type(data), "__iter__", None)
+    if iterate is Batches.__iter__:
+        return type(data).indices is not Batches.indices
+    if iterate is td.DataLoader.__iter__:
+        return isinstance(data.dataset, td.IterableDataset)
+    return not isinstance(data, list | tuple)
+
+
 def read(data: Any, as_batches: bool = False) -> Sample:
     "A sample of `data`. Raises `CannotApply` for data that reading might use up."
     if not as_batches and (sample := _read_without_trainer(data)) is not None:
         return sample
-    iterate = getattr(type(data), "__iter__", None)
-    if iterate is Batches.__iter__ and type(data).indices is Batches.indices:
-        return IndexedSample(data)
-    if iterate is td.DataLoader.__iter__ and not isinstance(data.dataset, td.IterableDataset):
-        return LoaderSample(data)
-    if isinstance(data, list | tuple):
-        return Sample(data)
+    if not is_stream(data):
+        kind = (
+            IndexedSample if isinstance(data, Batches) else LoaderSample if isinstance(data, td.DataLoader) else Sample
+        )
+        return kind(data)
     if not hasattr(data, "__iter__") or isinstance(data, str):
         raise TypeError(f"The checks take rows, arrays, tables, data sets or loaders, not this {type(data).__name__}.")
     raise CannotApply(
-        "The data is a stream, and reading it might use it up. To check it, give the trainer's check() a list of a "
-        "few batches."
+        "The data is a stream, and reading it might use it up. A fit checks its first batches as it trains on them; "
+        "to check it sooner, give the trainer's check() a list of a few batches."
     )
 
 # %% ../../nbs/preflight/readers.ipynb #35358b2e
@@ -95,3 +103,12 @@ class SampleCache:
         if isinstance(sample := self._known[id(data)][0], str):
             raise CannotApply(sample)
         return sample
+
+    def give(self, data: Any, sample: Sample) -> None:
+        "Have `sample` stand for `data`."
+        self._known[id(data)] = (sample, data)
+
+    def close(self) -> None:
+        for sample, _ in self._known.values():
+            if not isinstance(sample, str):
+                sample.close()

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import fields, replace
 from functools import cache
 from typing import Any
@@ -31,6 +32,7 @@ from nbtrain.preflight import (
     integrity,
     losses,
     machine,
+    overlap,
     parameters,
     ranges,
     ranks,
@@ -113,7 +115,7 @@ class Preflight:
     def run(self, data: Any = None, known: Mapping[str, CheckResult] | None = None) -> PreflightReport:
         "The report on `data`. Checks whose results are already `known` are not run again."
         context = replace(self.context)  # with nothing left from another run
-        with rng.preserved(rng.owned(data, context.valid)):
+        with rng.preserved(rng.owned(data, context.valid)), closing(context.samples):
             for check in self.checks:
                 context.found[check.name] = (known or {}).get(check.name) or check.run(data, context)
         return PreflightReport(list(context.found.values()))
@@ -149,7 +151,8 @@ class Preflight:
                 *(classes.label_balance(), classes.sorted_labels, classes.unseen_classes, giveaway.label_leak),
                 *(
                     ranks.data_split,
-                    splits.split_overlap,
+                    overlap.split_overlap,
+                    splits.same_columns,
                     splits.split_scale,
                     splits.input_scale,
                     splits.constant_inputs,
