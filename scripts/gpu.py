@@ -135,9 +135,13 @@ def main() -> None:
     if missing := [DISTRIBUTIONS.get(name, name) for name in (*NEEDED, "pytest") if not find_spec(name)]:
         sys.exit(f"This needs more packages, and leaves your torch as it is: python -m pip install {' '.join(missing)}")
     sys.path.insert(0, str(ROOT))
+    import torch
+
     from nbtrain.base.accelerator import accelerator
 
     device, began = (not options.simulated and accelerator()) or SIMULATED, time.monotonic()
+    if device == SIMULATED and torch.__version__ < "2.11":
+        sys.exit(f"torch {torch.__version__} sees no accelerator here, and the simulated device needs torch 2.11.")
     print(f"Testing on {device}. The report comes within ten minutes.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         tested, has_passed = tests(device, Path(folder), 3600 if options.simulated else TEST_SECONDS, others)

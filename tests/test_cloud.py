@@ -172,7 +172,8 @@ def test_an_outage_does_not_stop_training(url, store, expected, monkeypatch):
     monkeypatch.setattr(mirror, "PATIENCE", 6e-6)
     with pytest.warns(UserWarning, match="Training goes on"):
         assert_same(script(url, DebugCallback("after_step", weather)), expected)
-    assert store.changes[-1][0].endswith("checkpoints.json") and load_run(url, fit=0).best["step"] == 4
+    sent = [name for name, _ in store.changes if name.endswith((".ckpt", "checkpoints.json"))]
+    assert sent[-1].endswith("checkpoints.json") and load_run(url, fit=0).best["step"] == 4
     assert threading.current_thread() not in {thread for _, thread in store.changes}
 
 

@@ -71,6 +71,19 @@ def test_a_further_column_is_never_joined(folder, lines, on_bad):
     assert Table(lines, folder, column=1).transcripts == [line.split("\t")[1] for line in lines]
 
 
+def test_a_header_finds_the_id_in_any_column_and_a_quoted_tab_is_a_blank(folder):
+    assert Table(["status\ttext\tid", "ok\tle chat\tl0"], folder).transcripts == ["le chat"]
+    assert Table(saved([["l0", "le\tchat"], ["l1", "dort"]]), folder).transcripts == ["le chat", "dort"]
+
+
+@pytest.mark.parametrize(
+    "line, words", [("l0,le chat", "commas"), ('"l0";"chat"', "semicolons"), ("le chat\tl0", "not the first column")]
+)
+def test_another_layout_is_named(folder, line, words):
+    with pytest.raises(TableError, match=words):
+        Table([line], folder)
+
+
 def test_other_troubles_of_cells_are_named(folder):
     with pytest.raises(TableError, match="line 2: a quote is not closed"):
         Table(saved([["l0", 'a "b"'], ["l1", "two\nlines"]]), folder)
@@ -149,7 +162,8 @@ def test_right_to_left_text_is_trained_in_the_pages_order_and_read_in_its_own(to
 
 
 def test_without_the_option_such_text_gets_a_warning(folder):
-    assert "line 2" in checked(folder, ["abc", HEBREW], symbols := made(["abc", HEBREW]))["ctc_direction"].message
+    symbols = made(["abc", HEBREW])
+    assert "line 2" in checked(folder, ["abc", HEBREW], symbols)["ctc_direction"].message
     for answer in (True, False):
         assert not checked(folder, [HEBREW], symbols, right_to_left=answer)["ctc_direction"].is_problem
     with pytest.warns(UserWarning, match="right_to_left=True"):

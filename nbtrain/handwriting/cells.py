@@ -29,7 +29,7 @@ def _has_cells(line: str) -> bool:
 def _is_quoted(lines: Sequence[tuple[int, str]], name: str) -> bool:
     with_quotes = [(number, line) for number, line in lines if '"' in line]
     saved = [(number, line) for number, line in with_quotes if _AS_SAVED.fullmatch(line)]
-    is_sure = any(line[0] == '"' or re.search(r'[^\t]""|""[^\t]', line) for _, line in saved)
+    is_sure = any(line[0] == '"' or re.search(r'[^\t]""|""[^\t]|\t"[^"]*\t[^"]*"', line) for _, line in saved)
     # A line break in a cell leaves an open quote, which says nothing against a spreadsheet.
     by_hand = [line for _, line in with_quotes if not _AS_SAVED.fullmatch(line) and not _AS_SAVED.fullmatch(f'{line}"')]
     if not saved or (by_hand and not is_sure):
@@ -70,6 +70,12 @@ def _are_blanks(rows: Sequence[Sequence[str]], name: str) -> bool:
     return are_words
 
 
+def _id_place(first: Sequence[str]) -> int:
+    "Which cell is the id, if `first` is a header that has it elsewhere than at the start."
+    ids = [at for at, title in enumerate(first) if title and re.fullmatch(_ID_TITLES, title, re.I)]
+    return ids[0] if ids and any(re.fullmatch(_TEXT_TITLES, title, re.I) for title in first) else 0
+
+
 def _place(column: int | str | None, first: Sequence[str], name: str) -> tuple[int | None, bool]:
     "Which cell is the transcript, if that is said; and whether the `first` row is a header."
     titled = [at for at, title in enumerate(first) if at and re.fullmatch(_TEXT_TITLES, title, re.I)]
@@ -88,6 +94,8 @@ def rows_of(lines: Sequence[tuple[int, str]], name: str, column: int | str | Non
     tabbed = [(number, line) for number, line in lines if _has_cells(line)]
     is_quoted = _is_quoted(tabbed, name) if quoted is None else quoted
     cells = {number: _cells(line, is_quoted) for number, line in tabbed}
+    if tabbed and (at := _id_place(cells[tabbed[0][0]])):
+        cells = {number: ["".join(own[at : at + 1]), *own[:at], *own[at + 1 :]] for number, own in cells.items()}
     place, has_header = _place(column, cells[tabbed[0][0]], name) if tabbed else (None, False)
     if has_header:
         lines = [(number, line) for number, line in lines if number > tabbed[0][0]]

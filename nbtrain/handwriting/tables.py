@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,23 @@ from .lines import TableError, name_of, numbered_lines
 __all__ = ['TextImageFromTextTableDataset']
 
 # %% ../../nbs/handwriting/tables.ipynb #aaa6b102
+_SEPARATORS = {",": "commas", ";": "semicolons", "|": "bars", "\u00a0": "no-break spaces"}
+
+
+def _hint(lines: Sequence[tuple[int, str]], find: Finder) -> str:
+    "Why rows find no image, if they would with another separator, or with their id first."
+    for number, line in lines[:20]:
+        if not find(re.split("[ \t]", line)[0].strip('"')):
+            for separator, name in _SEPARATORS.items():
+                if separator in line and find(line.partition(separator)[0].strip('" ')):
+                    return f"Line {number} has {name} after its id. Save the table with tabs between its columns."
+            if any(find(cell.strip('" ')) for cell in line.split("\t")[1:8] if cell.strip('" ')):
+                return (
+                    f"In line {number}, the id is not the first column. Put it first, or add a header with id and text."
+                )
+    return ""
+
+
 class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
     "Items of `id`, `img` (a grey PIL image) and `txt` (a string), each after its transform."
 
@@ -52,6 +70,8 @@ class TextImageFromTextTableDataset(Dataset[dict[str, Any]]):
         report = "".join(f"\n  {line}" for line in problems[:20])
         if len(problems) > 20:
             report += "\n  and more"
+        if problems and (hint := _hint(lines, find)):
+            report += f"\n{hint}"
         if not self.ids:
             raise TableError(f"{self.name} has no usable rows. A row is an id, a blank, and the transcript.{report}")
         if problems and not skips:
