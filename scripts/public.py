@@ -52,7 +52,7 @@ INTERNAL = {
     "Unfreeze": "in_trials",
     "Recompute": "in_trials",
     "PreflightCheck": "is_builtin",
-    "CTCStep": "labels right_to_left",
+    "CTCStep": "labels right_to_left default_checks",
     "SymbolsTable": "split",
     "Trial": "watcher results reached entry entry_devices as_given stage device",
     "Condition": "children due start watches state_dict load_state_dict",

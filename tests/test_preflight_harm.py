@@ -2,6 +2,7 @@
 
 import math
 import os
+import queue
 import tracemalloc
 from types import SimpleNamespace
 
@@ -109,13 +110,20 @@ def test_a_stream_is_checked_on_its_first_batches_and_trained_on_with_the_same_b
     ends = []
     for preflight in (False, True):
         trainer = make_trainer(preflight=preflight, accumulate=2, metrics=[accuracy], callbacks=[Draws()])
-        valid = td.DataLoader(td.ChainDataset([Valid()]), 16)
+        valid = td.DataLoader(queued(), 16)
         run = trainer.fit(STREAMS[kind](), valid, epochs=1)
         ends.append((learned(trainer), streams(), run.history["valid/loss"][:]))
     assert_same(*ends)
     assert not run.preflight.problems and "the first 16 rows" in run.preflight["no_nan_values"].message
-    for name in ("training_step", "validation_step", "metrics", "learning_rate", "sample_leak", "split_overlap"):
+    for name in ("training_step", "validation_step", "metrics", "learning_rate", "sample_leak"):
         assert run.preflight[name].status == "passed", name
+
+
+def queued():
+    rows = queue.SimpleQueue()
+    for row in (*zip(*toy_data(32, seed=1)), None):
+        rows.put(row)
+    return type("Queued", (td.IterableDataset,), {"__iter__": lambda self: iter(rows.get, None)})()
 
 
 class Valid(td.IterableDataset):

@@ -78,6 +78,7 @@ PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 LOADERS = {
     "plain": lambda: td.DataLoader(Rows(), 4),
     "wrapped": lambda: td.DataLoader(td.Subset(td.ConcatDataset([Rows(), Rows()]), range(4, 12)), 4),
+    "stacked": lambda: td.DataLoader(td.StackDataset(a=Rows()), 4, collate_fn=lambda r: td.default_collate(r)["a"]),
     "persistent": lambda: td.DataLoader(Rows(), 4, **PERSISTENT),
     "persistent stream": lambda: td.DataLoader(Stream(), 4, **PERSISTENT),
     "chained streams": lambda: td.DataLoader(td.ChainDataset([Stream()]), 4),
@@ -119,6 +120,12 @@ def test_the_users_own_call_wins(hook, expected, options):
     own = hook and DebugCallback(hook, lambda state: dataset.set_epoch(10 * state.epoch))
     dataset.set_epoch(0 if hook else 7)
     assert epochs_seen(td.DataLoader(dataset, 8, **options), own) == expected
+
+
+def test_a_callback_that_sets_the_epoch_itself_is_left_to_it():
+    dataset = Rows()
+    own = DebugCallback("on_epoch_end", lambda state: dataset.set_epoch(state.epoch // 3))
+    assert epochs_seen(td.DataLoader(dataset, 8), own, epochs=6) == [0, 0, 0, 1, 1, 1]
 
 
 def test_another_trainer_starts_the_same_data_set_from_zero():
@@ -187,7 +194,35 @@ def test_a_loader_whose_state_loses_rows_is_replayed_and_reported(is_whole, stop
     assert_same(learned(trainer), learned(smooth))
     assert ("shuffle buffer" in said) == (not is_whole and stop > 1)
     assert trainer.runs[-1].preflight["exact_resume"].status == "skipped"
-    assert not is_whole or data.loaded == 12 - stop + 1  # the batch before the pause comes once more
+    assert not is_whole or data.loaded == 12 - stop
+
+
+class Seeding(Stateful):
+    """As torchdata's, it makes an iterator, and draws a seed for it, also when it is asked for a loaded state."""
+
+    is_loaded = False
+
+    def __iter__(self):
+        self.state_dict()
+        return super().__iter__()
+
+    def state_dict(self):
+        if self.is_loaded:
+            self.is_loaded, _ = False, torch.rand(1)
+        return super().state_dict()
+
+    def load_state_dict(self, state):
+        self.is_loaded, self.done = True, state["done"]
+
+
+@pytest.mark.parametrize("hook", ["on_batch_end", "on_epoch_end"])
+def test_a_loader_that_draws_as_it_loads_its_state_resumes_exactly(hook):
+    smooth, bumpy = make_trainer(), make_trainer(callbacks=[PauseAt(2, hook)])
+    smooth.fit(Seeding(DATASET, 4), epochs=2)
+    with pytest.raises(KeyboardInterrupt):
+        bumpy.fit(Seeding(DATASET, 4), epochs=2)
+    bumpy.resume()
+    assert_same(learned(bumpy), learned(smooth))
 
 
 def test_a_loader_that_cannot_be_found_again_says_so():
@@ -275,7 +310,7 @@ def test_what_is_kept_of_workers_batches_holds_no_file_descriptor():
 )
 def test_a_validation_that_leaves_rows_out_says_so_once(options, words):
     said = said_by(make_trainer(preflight=False).fit, batches(), td.DataLoader(DATASET, **options), epochs=2)
-    assert words in said and said.count("not measured on each row once") == bool(words)
+    assert words in said and said.count("should count each row once") == bool(words)
 
 
 def test_ranks_say_the_same_of_their_rows():
@@ -296,7 +331,9 @@ class Noisy(td.TensorDataset):
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])
-@pytest.mark.parametrize("between", ["nothing", "another fit", "new weights", "restore", "the same split"])
+@pytest.mark.parametrize(
+    "between", ["nothing", "another fit", "new trainer", "new weights", "restore", "the same split"]
+)
 def test_validating_on_what_an_earlier_fit_trained_on_is_reported(between, is_lazy):
     (inputs, labels), dataset = toy_data(120), Noisy(*toy_data(120))
 
@@ -311,14 +348,16 @@ def test_validating_on_what_an_earlier_fit_trained_on_is_reported(between, is_la
     trainer.fit(part(0), part(1), epochs=1)
     if between == "another fit":
         trainer.fit(part(2), steps=1)
+    elif between == "new trainer":
+        trainer = make_trainer(trainer.model)
     elif between == "new weights":
         trainer.model.load_state_dict(toy_model(seed=1).state_dict())
     elif between == "restore":
         trainer.restore(start)
     order = (0, 1) if between == "the same split" else (1, 0)
     result = trainer.fit(*map(part, order), epochs=1).preflight["split_overlap"]
-    is_leak = between in ("nothing", "another fit")
-    assert ("40 of 40 validation rows were in the training data of fit-2" in result.message) == is_leak
+    is_leak = between in ("nothing", "another fit", "new trainer")
+    assert ("40 of 40 validation rows were in the training data of" in result.message) == is_leak
     assert result.is_problem == is_leak
 
 
@@ -336,7 +375,8 @@ LABELS = pd.Series(toy_data(40)[1].numpy(), index=FRAME.index)
         (FRAME.iloc[::-1], LABELS.to_numpy(), ""),
         (FRAME.sort_values("a"), LABELS, "disagree in order"),
         (FRAME.reset_index(drop=True).iloc[::-1], LABELS.reset_index(drop=True), "row 0 is 39 in one and 0 in the"),
-        (FRAME.iloc[1:], LABELS.iloc[:-1], "row 0 is 101 in one and 100 in the other"),
+        (FRAME.iloc[:-1], LABELS.iloc[1:], ""),
+        (FRAME.drop(105), LABELS.drop(130), "row 5 is 106 in one and 105 in the other"),
     ],
 )
 def test_indexes_that_disagree_are_reported(frame, labels, words):

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from PIL import Image
 from support import make_trainer
 from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader
 
-from nbtrain import ConfigError, Preflight
-from nbtrain.handwriting import CRNN, CTCStep, SymbolsTable, TableError, ToLine, ctc_preflight, line_loader
+from nbtrain import ConfigError, Preflight, PreflightError
+from nbtrain.handwriting import CRNN, CTCStep, SymbolsTable, TableError, ToLine, ctc_preflight, line_loader, pad_collate
 from nbtrain.handwriting import TextImageFromTextTableDataset as Table
 from nbtrain.handwriting.direction import in_reading_order, on_the_page
 from nbtrain.handwriting.symbols import text_of, tokens_of
@@ -77,7 +78,7 @@ def test_a_header_finds_the_id_in_any_column_and_a_quoted_tab_is_a_blank(folder)
 
 
 @pytest.mark.parametrize(
-    "line, words", [("l0,le chat", "commas"), ('"l0";"chat"', "semicolons"), ("le chat\tl0", "not the first column")]
+    "line, words", [("l0,le chat", "commas"), ('"l0";"chat"', "semicolons"), ("chat\tl0", "not the first column")]
 )
 def test_another_layout_is_named(folder, line, words):
     with pytest.raises(TableError, match=words):
@@ -89,6 +90,10 @@ def test_other_troubles_of_cells_are_named(folder):
         Table(saved([["l0", 'a "b"'], ["l1", "two\nlines"]]), folder)
     with pytest.raises(TableError, match="line 1: the transcript of 'l0' is empty"):
         Table(["l0\t\tchecked", "l1\tyes\tchecked"], folder, column=1)
+    with pytest.raises(TableError, match="line 2: the transcript of 'l1' is empty"):
+        Table(["l0\tle chat\t", "l1\t\tillegible"], folder)
+    with pytest.warns(UserWarning, match="line 1: a tab is read as a blank"):
+        Table(["l0 le chat\tchecked"], folder)
     with pytest.raises(TableError, match="no column 'text'"):
         Table(["l0\tyes"], folder, column="text")
     with pytest.raises(ConfigError, match="column="):
@@ -126,6 +131,20 @@ made = SymbolsTable.from_transcripts
 def test_every_transcript_is_checked_against_the_symbols(folder, texts, symbols, status, words):
     result = checked(folder, texts, symbols)["ctc_symbols"]
     assert result.status == status and words in str(result)
+
+
+def test_the_default_preflight_checks_the_rows_that_are_drawn_from_any_table(folder):
+    tables = [
+        Table([f"l{n} {text}" for n, text in enumerate(texts)], folder, ToLine(16)) for texts in (RAW, ["le", "zoo"])
+    ]
+    step, both = CTCStep(made(RAW)), ConcatDataset(tables)
+    trainer = make_trainer(CRNN(step.symbols.classes, 16, (2, 2), 2, 1), None, step=step)
+    with pytest.raises(PreflightError, match=r"'z' \(<lines>, line 2\)") as caught:
+        trainer.fit(DataLoader(both, 5, collate_fn=pad_collate), epochs=1)
+    assert [each.name for each in caught.value.report.problems] == ["ctc_symbols"]
+    assert (
+        trainer.check(DataLoader(both, 5, sampler=range(5), collate_fn=pad_collate))["ctc_symbols"].status == "passed"
+    )
 
 
 class Reads(nn.Module):

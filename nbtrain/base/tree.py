@@ -120,6 +120,8 @@ def to_cpu(node: Any) -> Any:
 # %% ../../nbs/base/tree.ipynb #35da6eb3
 def unshared(leaf: Any) -> Any:
     "`leaf`, out of shared memory. Each tensor that a loader's worker sends holds a file descriptor while it is kept."
+    if isinstance(leaf, np.ndarray):
+        return leaf if leaf.base is None else leaf.copy()  # it may be a view of one
     is_shared = isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided and leaf.is_shared()
     return leaf.clone() if is_shared else leaf
 

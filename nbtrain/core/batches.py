@@ -82,10 +82,16 @@ def _is_fresh(index: Any) -> bool:
     return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
+def _is_lagged(one: Any, other: Any) -> bool:
+    "Whether `other` is `one`, some rows on, as the targets of a forecast are."
+    lags = np.flatnonzero(one.isin(other[:1]))[:1].tolist()
+    return any(lag and one[lag:].equals(other[:-lag]) and not other[-lag:].isin(one).any() for lag in lags)
+
+
 def _warn_of_indexes(named: Mapping[Any, Any]) -> None:
     indexes = {id(each.index): (name, each.index) for name, each in named.items() if hasattr(each, "iloc")}
     for (name, one), (other_name, other) in combinations(list(indexes.values())[:32], 2):
-        if one.equals(other):
+        if one.equals(other) or _is_lagged(one, other) or _is_lagged(other, one):
             continue
         is_reordered = bool(one.nlevels == other.nlevels and one.isin(other).all() and other.isin(one).all())
         if is_reordered or not (_is_fresh(one) or _is_fresh(other)):
@@ -93,7 +99,7 @@ def _warn_of_indexes(named: Mapping[Any, Any]) -> None:
             return warn(
                 f"The indexes of columns {name!r} and {other_name!r} disagree{' in order' * is_reordered}: row {place} "
                 f"is {one[place]} in one and {other[place]} in the other, and Batches pairs rows by position. "
-                "Align them, as with y.loc[X.index]; if they are in step, pass y.to_numpy()."
+                "If the rows are in step, pass y.to_numpy(). If it is the labels that match, use y.loc[X.index]."
             )
 
 # %% ../../nbs/core/batches.ipynb #d08fb929

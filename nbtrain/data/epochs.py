@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,20 +19,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base import rng
 from ..base.errors import warn
+from ..base.reach import words_of
 
 # %% auto #0
-__all__ = ['listeners_in', 'reaches_workers', 'Epochs']
+__all__ = ['listeners_in', 'reaches_workers', 'Epochs', 'names_set_epoch']
 
 # %% ../../nbs/data/epochs.ipynb #dc11de6e
 _PARTS = ("dataset", "datasets", "sampler", "batch_sampler")
 
 
 def _has_set_epoch(thing: Any) -> bool:
-    return inspect.isfunction(getattr(type(thing), "set_epoch", None))
+    return inspect.isroutine(getattr(type(thing), "set_epoch", None))
 
 
 def _parts(thing: Any) -> Iterator[Any]:
     for name, value in getattr(thing, "__dict__", {}).items():
+        value = list(value.values()) if isinstance(value, dict) and len(value) <= 64 else value
         is_few = isinstance(value, list | tuple) and (len(value) <= 64 or name in _PARTS)
         for part in value if is_few else [value]:
             is_data = name in _PARTS or isinstance(part, DataLoader | Dataset | Sampler)
@@ -88,6 +91,8 @@ def _takes_a_number(owner: Any) -> bool:
 class Epochs:
     "Calls `set_epoch` in `data`, except on those that `others` see to."
 
+    is_the_users = False  # to call
+
     def __init__(self, data: Any, others: Iterable[Any] = ()) -> None:
         theirs = set(map(id, others))
         self.owners = [each for each in listeners_in(data) if id(each) not in theirs and _takes_a_number(each)]
@@ -98,7 +103,8 @@ class Epochs:
         found = [_number_in(owner) for owner in self.owners]  # before one of them passes its number on
         for owner, told, now in zip(self.owners, self.told, found) if epoch else ():
             is_first = told.number is None
-            if (now or 0) > 0 and now != (self._left(owner) if is_first else told.opened):
+            last = self._left(owner) if is_first else told.opened
+            if self.is_the_users or (now is not None and now != last and now >= (0 if last else 1)):
                 told.number = now
             else:
                 told.number = epoch - 1 if told.number is None else told.number + 1
@@ -137,3 +143,21 @@ class Epochs:
             for owner, (first, *_, number) in zip(self.owners, state):
                 if first is not None:
                     owner.set_epoch(number)
+
+# %% ../../nbs/data/epochs.ipynb #a020f9c5
+def names_set_epoch(hook: Any) -> bool:
+    "Whether the code of a callback's `hook` names `set_epoch`, or that of a function or method which it can call does."
+    method = hook.func if isinstance(hook, partial) else hook
+    owner, words = getattr(method, "__self__", None), _words(method)
+    held = [
+        each
+        for value in getattr(owner, "__dict__", {}).values()
+        for each in (value if type(value) is tuple else [value])
+    ]
+    near = [getattr(type(owner), word, None) or getattr(method, "__globals__", {}).get(word) for word in words]
+    return "set_epoch" in words or any("set_epoch" in _words(each) for each in (*held, *near))
+
+
+def _words(function: Any) -> frozenset[str]:
+    plain = function.__func__ if inspect.ismethod(function) else function
+    return words_of(plain.__code__) if inspect.isfunction(plain) else frozenset()

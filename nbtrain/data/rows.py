@@ -34,9 +34,10 @@ def row_hashes(values: torch.Tensor, salt: int = 0, most: int = 4_096) -> np.nda
 def _rows_of(batch: Any) -> list[int]:
     size, parts = batch_size(batch), [leaf for _, leaf in leaves(batch)]
     tensors = [x for x in parts if is_dense(x) and x.shape[:1] == (size,) and x.numel() and not x.is_complex()]
-    if len(texts := [each for each in parts if isinstance(each, str)]) >= size > 0:
-        return [zlib.crc32(each.encode(errors="replace")) for each in texts[:size]]
     hashes = [row_hashes(each, salt, 256) for salt, each in enumerate(tensors)]
+    if (texts := [each for each in parts if isinstance(each, str)]) and size and not len(texts) % size:
+        rows = ("\0".join(texts[row::size]).encode(errors="replace") for row in range(size))
+        hashes.append(np.array(list(map(zlib.crc32, rows)), np.uint64))
     return np.sum(hashes, 0).tolist() if hashes else [digest(batch)]
 
 # %% ../../nbs/data/rows.ipynb #508e51e2
@@ -102,9 +103,13 @@ class Coverage:
         "In words, the rows that the sampler chose and that were in no batch, or in several."
         seen = self._seen()
         batcher: Any = getattr(self._loader, "batch_sampler", None)
+        if batcher is None and isinstance(getattr(self._loader, "sampler", None), BatchSampler):  # batch_size=None
+            batcher = self._loader.sampler
         if seen is not None and (repeats := len(seen) - len(np.unique(seen))):
             return f"the sampler draws {counted(repeats, 'row')} a second time, and may leave others out"
-        drops = type(batcher) is BatchSampler and batcher.drop_last
+        drops = (
+            isinstance(batcher, BatchSampler) and getattr(batcher, "drop_last", False) and hasattr(batcher, "sampler")
+        )
         count, repair = self.rows if seen is None else len(seen), "drop_last=True" if drops else "the batch sampler"
         if drops:
             expected = self._total if self._is_stream else length_of(batcher.sampler)
@@ -136,7 +141,8 @@ class Coverage:
             return f"the batches of a stream come from its {loader.num_workers} workers in turn"
         batcher = loader.batch_sampler
         sampler = loader.sampler if batcher is None else getattr(batcher, "sampler", batcher)
-        is_plain = type(sampler) is SequentialSampler and getattr(loader, "in_order", True)
+        is_whole = isinstance(sampler, range | list) and list(sampler) == list(range(self._total or 0))
+        is_plain = (is_whole or type(sampler) is SequentialSampler) and getattr(loader, "in_order", True)
         has_names = self._has_indices  # which have no order but the sampler's
         return "" if is_plain or has_names else f"the loader's {type(sampler).__name__} sets their order"
 

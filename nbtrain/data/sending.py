@@ -28,12 +28,16 @@ def forks(loader: Any) -> bool:
     return (method or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
+def _assigned(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) else ""
+
+
 def _hidden_names() -> set[str] | None:
     "What the script defines only when it is run, rather than imported. `None` if there is no script."
     with suppress(AttributeError, SyntaxError):
         body = ast.parse("".join(linecache.getlines(str(sys.modules["__main__"].__file__)))).body
         guarded = [each for each in body if isinstance(each, ast.If) and "__main__" in ast.unparse(each.test)]
-        named = {getattr(node, "name", "") for each in guarded for node in ast.walk(each)}
+        named = {getattr(node, "name", None) or _assigned(node) for each in guarded for node in ast.walk(each)}
         return named if body else None
     return None
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -18,6 +19,7 @@ from ..base import rng
 from ..base.compat import stop_workers, without_workers
 from ..base.copies import clone_in_place
 from ..base.errors import ConfigError, DatasetError, counted, warn
+from ..base.undo import Undo
 from .epochs import listeners_in, reaches_workers
 from .feed import Feed, Item
 from .identity import digest
@@ -134,15 +136,71 @@ ONE_SHOT = (
 REPLAY_SECONDS = 60.0
 
 
-class StatefulFeed(_Stream):
-    "An iterable with `state_dict` and `load_state_dict`."
+class _Refinding(_Stream):
+    "Finds the place again, and makes sure of it."
 
     kind = "own"
     _saved = (*Feed._saved, "first", "before", "latest")
     first: Any = None  # its state as the epoch began
     before: dict[str, Any] | None = None  # the place before the latest `take`
     latest: int | None = None  # the digest of the last batch
+    _is_loaded = False  # and not yet opened; if it were asked for its state now, it might draw random numbers
     _asked: tuple[Any, Any] = (None, None)  # the latest place at which it gave its state, and that state
+
+    def _from(self, own: Any, skipped: int = 0) -> Iterator[Any] | None:
+        "The batches that follow the latest, if that comes again after the state `own` and so many `skipped` ones."
+        assert self.before is not None and self.opening is not None
+        rng.restore(self.opening, self.generators)
+        with suppress(Exception):  # some cannot load what they gave
+            return self._checked(own, skipped)
+        return None
+
+    def _checked(self, own: Any, skipped: int) -> Iterator[Any] | None:
+        assert self.before is not None
+        self.data.load_state_dict(clone_in_place(own))
+        batches, began = self._batches(self.data, again=True), time.monotonic()
+        for number, _ in enumerate(islice(batches, skipped), start=1):
+            if time.monotonic() - began > REPLAY_SECONDS * max(1 / 6, number / skipped):  # at this pace, too slow
+                return None
+        if self.before["consumed"]:
+            rng.restore(self.before["rng"])
+        taken = list(islice(batches, self.consumed - self.before["consumed"]))
+        return batches if taken and digest(taken[-1]) == self.latest else None
+
+    def _is_whole(self, own: Any) -> bool:
+        "Whether the state `own` leads to the batch that follows the latest. What this does to the data is taken back."
+        assert self.before is not None
+        undo = Undo(self.data, budget=2**24)
+        with suppress(Exception), undo.afterwards():
+            if undo.streams or (batches := self._from(self.before["own"] or self.first)) is None:
+                return False
+            with rng.preserved(self.generators):
+                expected = digest(next(batches, None))
+            self.data.load_state_dict(clone_in_place(own))
+            return digest(next(iter(self.data), None)) == expected
+        return False
+
+    def _found_again(self) -> Iterator[Any]:
+        assert self.before is not None
+        skipped, own = self.before["consumed"], self._asked[1]
+        if not isinstance(self.data, DataLoader) and self._is_whole(own):
+            self.data.load_state_dict(clone_in_place(own))
+            return self._batches(self.data, again=True)
+        if (batches := self._from(self.before["own"] if skipped else self.first)) is not None:
+            return batches
+        lacks = f"The state_dict of this {type(self.data).__name__} does not give the same batches again"
+        lacks += ", as happens when it leaves out a shuffle buffer or the random state of its workers."
+        if skipped and (batches := self._from(self.first, skipped)) is not None:
+            limit = f"that is given up if it takes over {REPLAY_SECONDS:g} seconds"
+            warn(f"{lacks} To resume exactly, {counted(skipped, 'batch')} were loaded again; {limit}.", is_local=True)
+            return batches
+        warn(f"{lacks} This resumed epoch is not exact, and may lose or repeat rows.", is_local=True)
+        self.data.load_state_dict(clone_in_place(own))
+        return self._batches(self.data, again=True)
+
+# %% ../../nbs/data/streams.ipynb #7ce42655
+class StatefulFeed(_Refinding):
+    "An iterable with `state_dict` and `load_state_dict`."
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
@@ -165,48 +223,34 @@ class StatefulFeed(_Stream):
 
     def _open(self, again: bool) -> Iterator[Item]:
         batches = self._found_again() if again and self.before else self._batches(self.data, again)
+        self._is_loaded = False
         if not again and self.epoch:
             self.first = clone_in_place(self.data.state_dict())
         return ((batch, ()) for batch in batches)
 
-    def _from(self, own: Any, skipped: int = 0) -> Iterator[Any] | None:
-        "The batches that follow the latest, if that comes again after the state `own` and so many `skipped` ones."
-        assert self.before is not None and self.opening is not None
-        rng.restore(self.opening, self.generators)
-        self.data.load_state_dict(clone_in_place(own))
-        batches, began = self._batches(self.data, again=True), time.monotonic()
-        for number, _ in enumerate(islice(batches, skipped), start=1):
-            if time.monotonic() - began > REPLAY_SECONDS * max(1 / 6, number / skipped):  # at this pace, too slow
-                return None
-        if self.before["consumed"]:
-            rng.restore(self.before["rng"])
-        taken = list(islice(batches, self.consumed - self.before["consumed"]))
-        return batches if taken and digest(taken[-1]) == self.latest else None
-
-    def _found_again(self) -> Iterator[Any]:
-        assert self.before is not None
-        skipped, own = self.before["consumed"], self._asked[1]
-        if (batches := self._from(self.before["own"] if skipped else self.first)) is not None:
-            return batches
-        lacks = f"The state_dict of this {type(self.data).__name__} does not give the same batches again"
-        lacks += ", as happens when it leaves out a shuffle buffer or the random state of its workers."
-        if skipped and (batches := self._from(self.first, skipped)) is not None:
-            limit = f"that is given up if it takes over {REPLAY_SECONDS:g} seconds"
-            warn(f"{lacks} To resume exactly, {counted(skipped, 'batch')} were loaded again; {limit}.", is_local=True)
-            return batches
-        warn(f"{lacks} This resumed epoch is not exact, and may lose or repeat rows.", is_local=True)
-        self.data.load_state_dict(clone_in_place(own))
-        return self._batches(self.data, again=True)
-
     def state_dict(self) -> dict[str, Any]:
         # Before its first epoch there is nothing to keep, and asking may make it start one, and draw.
         started = self.opening is not None or self.epoch > 1
-        self._asked = (self.epoch, self.consumed), clone_in_place(self.data.state_dict()) if started else None
+        own = self._asked[1] if self._is_loaded else clone_in_place(self.data.state_dict()) if started else None
+        self._asked = (self.epoch, self.consumed), own
         return {**super().state_dict(), "own": self._asked[1]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.before = None  # which an older checkpoint lacks
         super().load_state_dict(state)
         self._asked = (self.epoch, self.consumed), state["own"]
-        if state["own"] is not None:
+        self._is_loaded = state["own"] is not None
+        if self._is_loaded:
             self.data.load_state_dict(clone_in_place(state["own"]))
+        if self._is_loaded and (self.done or self.opening is None):
+            self._settle()
+
+    def _settle(self) -> None:
+        "Between epochs. torchdata would make an iterator for the ended one, and draw its seed, as the next began."
+        with rng.preserved(self.generators):
+            try:
+                self.data.state_dict()
+            except Exception:
+                if self.first is None:
+                    raise
+                self.data.load_state_dict(clone_in_place(self.first))

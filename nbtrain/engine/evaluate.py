@@ -86,7 +86,7 @@ def measure(
         feed.has_told_of_rows = True
         rounds = list(zip(*state.world.gather("the rows of a validation", passed)))
         if not _is_apart(feed) and (dropped := _coverage(feed, filter(None, chain(*rounds))).dropped()):
-            warn(f"This is not measured on each row once: {dropped}. Give it a plain loader, with drop_last=False.")
+            warn(f"The scores should count each row once, but {dropped}. Use a plain loader, with drop_last=False.")
     return tally.compute()
 
 # %% ../../nbs/engine/evaluate.ipynb #a97d09f9

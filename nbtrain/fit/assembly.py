@@ -34,6 +34,7 @@ from ..core.state import State
 from ..core.tally import Tally, directions_of
 from ..core.view import Display
 from ..data import make_feed
+from ..data.epochs import names_set_epoch
 from ..data.feed import Feed
 from ..data.streams import ONE_SHOT
 from ..diagnosis.blame import Blame, explain_batch
@@ -246,6 +247,9 @@ def assemble(setup: Setup, learner: Learner, carryover: Carryover, job: Job) -> 
     plan, feed = _plan(setup, job), job.feed
     hooks = Dispatcher(_callbacks(setup, job, plan, learner))
     state = new_state(plan, learner, carryover)
+    if (epochs := getattr(feed, "inner", feed).epochs).owners:
+        early = (method for hook, own in hooks.listeners.items() if hook != "on_epoch_begin" for _, method in own)
+        epochs.is_the_users = any(map(names_set_epoch, early))
     if is_new := job.first_step is None:
         feed.active = feed.active and not feed.done and feed.consumed > 0  # else the epoch was the last fit's affair
         job.first_step, job.origin = state.step, place_of(state.epoch, feed)

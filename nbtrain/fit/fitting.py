@@ -201,16 +201,20 @@ class _Gated(Fits):
 
     def check(self, job: Job) -> PreflightReport:
         "The preflight's report on `job`. Call it `tentatively`."
-        self.gate.ancestors = _line_of(self.head)
+        self.gate.lineage.ancestors = _line_of(self.head)
         return self.gate.inspect(self.assemble(job))
+
+    def _note_weights(self) -> None:
+        self.gate.lineage.ancestors = _line_of(self.head)
+        self.gate.lineage.note_weights(self.learner.model)
 
     def keep(self, run: Run, job: Job, loop: Loop) -> None:
         super().keep(run, job, loop)
-        self.gate.note_weights(self.learner.model)
+        self._note_weights()
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
         super().restore(checkpoint)
-        self.gate.note_weights(self.learner.model)
+        self._note_weights()
 
 # %% ../../nbs/fit/fitting.ipynb #f903a040
 class Fitter(_Gated):
@@ -225,7 +229,7 @@ class Fitter(_Gated):
         with tentatively(self.learner.optimizers.values()) as undo:
             loop = self.assemble(job)
             self.state = state = loop.state
-            self.gate.ancestors = _line_of(self.head)
+            self.gate.lineage.ancestors = _line_of(self.head)
             saved = meet(loop, store, job.number) if store and self.resumes else None
             report = world.first("the stored report", lambda: _stored_report(state)) if saved else self.gate.admit(loop)
             state.plan, has_ended = replace(state.plan, preflight=report), saved and self._has_ended(saved, job)

@@ -144,7 +144,7 @@ class Trainer:
         is_ours = phases is None and isinstance(optimizer, type | None)
         self._followed: set[torch.Tensor] | None = set(model.parameters()) if is_ours else None
         self._learner = Learner(model, updaters, extra_state or {})
-        self._fitter = Fitter(self._setup, self._learner, Gate(preflight), resume)
+        self._fitter = Fitter(self._setup, self._learner, Gate(preflight, step), resume)
 
     @property
     def model(self) -> nn.Module:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from ..base.errors import ConfigError, listed, warn
@@ -64,7 +64,7 @@ def _are_blanks(rows: Sequence[Sequence[str]], name: str) -> bool:
     "Whether tabs stand for every blank of the table."
     widths, cells = set(map(len, rows)), [cell for own in rows for cell in own[1:]]
     if all(re.fullmatch(r".|<\w+>", cell) for cell in cells):
-        return max(widths) > 4 or len(widths - {1, 2}) > 1
+        return len(widths - {1, 2}) > 1 or "<space>" in cells
     if are_words := len(widths) > 1 and max(widths) > 3 and not any(" " in cell for cell in cells):
         warn(f"{name} has no spaces, and rows of many lengths, so its tabs are read as blanks. If not, give column=.")
     return are_words
@@ -79,7 +79,7 @@ def _id_place(first: Sequence[str]) -> int:
 def _place(column: int | str | None, first: Sequence[str], name: str) -> tuple[int | None, bool]:
     "Which cell is the transcript, if that is said; and whether the `first` row is a header."
     titled = [at for at, title in enumerate(first) if at and re.fullmatch(_TEXT_TITLES, title, re.I)]
-    has_header = bool(titled and re.fullmatch(_ID_TITLES, first[0], re.I))
+    has_header = bool((titled or column) and re.fullmatch(_ID_TITLES, first[0], re.I))
     if isinstance(column, str):
         if column not in first[1:]:
             raise TableError(f"{name} has no column {column!r}. Its first row is: {listed(first)}.")
@@ -87,6 +87,10 @@ def _place(column: int | str | None, first: Sequence[str], name: str) -> tuple[i
     if column is not None and (isinstance(column, bool) or not isinstance(column, int) or column < 1):
         raise ConfigError(f"column= takes a title, or a number from 1, which is the cell after the id; not {column!r}.")
     return column or (titled[0] if has_header and len(titled) == 1 else None), has_header
+
+
+def _with_loose_tabs(lines: Sequence[tuple[int, str]], cells: Container[int]) -> list[int]:
+    return [number for number, line in lines if number not in cells and re.match(r"\S+ +[^\t ][^\t]*\t+ *\S", line)]
 
 
 def rows_of(lines: Sequence[tuple[int, str]], name: str, column: int | str | None, quoted: bool | None) -> list[Row]:
@@ -107,6 +111,11 @@ def rows_of(lines: Sequence[tuple[int, str]], name: str, column: int | str | Non
             f"transcript: {listed([repr(cell[:40]) for cell in filled[wide[0]][1:]], 4)}. Say which: column=1 is "
             "the one after the id."
         )
+    gaps = [number for number, own in cells.items() if not own[1] and filled[number][1:]]
+    if place is None and 0 < len(gaps) < len(cells) and len(set(map(len, cells.values()))) == 1:
+        place = 1  # every row has these columns, so that is an empty transcript with a note beside it
+    elif place is None and (unsure := gaps * (len(gaps) < len(cells)) or _with_loose_tabs(lines, cells)):
+        warn(f"{name}, line {unsure[0]}: a tab is read as a blank. If it begins another column, use tabs and column=1.")
     rows = []
     for number, line in lines:
         id, _, rest = line.replace("\t", " ").partition(" ")
@@ -114,6 +123,6 @@ def rows_of(lines: Sequence[tuple[int, str]], name: str, column: int | str | Non
             id, rest = own[0], " ".join(filled[number][1:]) if place is None else "".join(own[place : place + 1])
         is_open = own and is_quoted and not _AS_SAVED.fullmatch(line)
         rows.append(
-            Row(number, id, rest.lstrip(" "), "a quote is not closed; is there a line break?" if is_open else "")
+            Row(number, id, rest.strip(" "), "a quote is not closed; is there a line break?" if is_open else "")
         )
     return rows

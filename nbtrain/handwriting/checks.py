@@ -6,101 +6,45 @@
 from __future__ import annotations
 
 import math
-import re
-from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, Subset
 
 from ..base.errors import counted, listed
 from ..base.tree import to_device
-from ..data.identity import length_of
 from .ctc import frames_needed
-from .direction import has_right_to_left
 from .images import aspect_of
-from .recogniser import CHECKED, RIGHT_TO_LEFT, RIGHT_TO_LEFT_REPAIR, CTCStep
-from .symbols import SPACE, why_unknown
-from .tables import TextImageFromTextTableDataset
+from .recogniser import CTCStep
+from .transcripts import transcript_checks, transcripts_of
 from ..preflight import CannotApply, CheckResult, Preflight, PreflightCheck, PreflightContext
 from ..preflight.loaders import LoaderSample
 
 # %% auto #0
 __all__ = ['MOST_ROWS', 'ctc_preflight']
 
-# %% ../../nbs/handwriting/checks.ipynb #c88d7380
-def _rows(data: Any, step: CTCStep) -> tuple[TextImageFromTextTableDataset, dict[int, list[str]]]:
-    dataset: Any = data if isinstance(data, Subset) else getattr(data, "dataset", data)
-    rows: Sequence[int] = range(length_of(dataset) or 0)
-    while isinstance(dataset, Subset):
-        dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
-    if not isinstance(dataset, TextImageFromTextTableDataset):
-        raise CannotApply("The data is not from a text table.")
-    return dataset, {int(row): step.symbols.split(dataset.text(row)) for row in rows}
-
-# %% ../../nbs/handwriting/checks.ipynb #72ac123f
-def _mix_up(texts: Sequence[str], is_tokenized: bool) -> tuple[str, str] | None:
-    spaced = sum(bool(re.fullmatch(r"(\S|<\w+>)( +(\S|<\w+>)){3,}", text)) for text in texts)
-    if not is_tokenized and (spaced > 0.9 * len(texts) > 2 or 2 * sum(SPACE in text for text in texts) > len(texts)):
-        return "The transcripts look tokenised, and are read as raw text.", "Give the symbols table tokenized=True."
-    counts = Counter(token for text in texts for token in text.split())
-    words = sum(count == 1 and len(token) > 3 for token, count in counts.items())
-    if is_tokenized and SPACE not in counts and words > max(3, 0.3 * len(counts)):
-        return "The transcripts look like raw text, and each word is read as one symbol.", "Drop tokenized=True."
-    return None
-
-
-def _known_symbols(step: CTCStep, data: Any, context: PreflightContext) -> CheckResult:
-    (dataset, rows), symbols = _rows(data, step), step.symbols
-    unknown = {row: token for row, tokens in rows.items() for token in reversed(tokens) if token not in symbols}
-    mix_up = _mix_up([dataset.text(row) for row in rows], symbols.tokenized)
-    if unknown:
-        places = listed([f"{token!r} ({dataset.where(row)})" for row, token in sorted(unknown.items())], 5)
-        why = (
-            " ".join(mix_up)
-            if mix_up
-            else next(filter(None, (why_unknown(symbols, each) for each in unknown.values())), "")
-        )
-        message = f"The symbols table lacks symbols of {counted(len(unknown), 'transcript')}: {places}."
-        details = {"ids": [dataset.ids[row] for row in sorted(unknown)[:100]]}
-        return CheckResult.failed(message, details, why or "Add them to the table, or mend those transcripts.")
-    odd = [row for row in rows if not symbols.tokenized and SPACE in dataset.text(row)]
-    if odd and not mix_up:
-        mix_up = f"{dataset.where(odd[0])} is tokenised, and the others are raw text.", "Write it as they are."
-    return CheckResult.warning(mix_up[0], repair=mix_up[1]) if mix_up else CheckResult.passed("All symbols are known.")
-
-
-def _direction(step: CTCStep, data: Any, context: PreflightContext) -> CheckResult:
-    dataset, rows = _rows(data, step)
-    found = (row for row, tokens in rows.items() if has_right_to_left("".join(tokens)))
-    if step.right_to_left is None and (row := next(found, None)) is not None:
-        return CheckResult.warning(f"{RIGHT_TO_LEFT} The first is {dataset.where(row)}.", repair=RIGHT_TO_LEFT_REPAIR)
-    return CheckResult.passed("The labels are in the order of the page.")
-
 # %% ../../nbs/handwriting/checks.ipynb #5cb71a01
 def _blank_in_targets(step: CTCStep, data: Any, context: PreflightContext) -> CheckResult:
     blank = next((symbol for symbol in step.symbols if step.symbols[symbol] == step.loss.blank), None)
-    for dataset, rows in (_rows(each, step) for each in (data, context.valid) if each is not None):
-        if found := [row for row, tokens in rows.items() if blank in tokens]:
+    for lines in (transcripts_of(each, step.symbols, context) for each in (data, context.valid) if each is not None):
+        if found := [line for line in lines if blank in line.tokens]:
             count = counted(len(found), "transcript")
             message = f"{blank!r} has the blank's label, {step.loss.blank}, and is in {count}"
             repair = "Keep that label for <ctc> alone in the symbols table, or give CTCLoss another blank=."
-            details = {"ids": [dataset.ids[row] for row in found[:100]]}
-            return CheckResult.failed(f"{message} (first: {dataset.where(found[0])}).", details, repair)
+            details = {"ids": [line.id for line in found[:100]]}
+            return CheckResult.failed(f"{message} (first: {found[0].where}).", details, repair)
     return CheckResult.passed("No transcript has the blank.")
 
 
 def _unseen_symbols(step: CTCStep, data: Any, context: PreflightContext) -> CheckResult:
     if context.valid is None:
         raise CannotApply("There is no validation data.")
-    seen = {token for tokens in _rows(data, step)[1].values() for token in tokens}
-    dataset, rows = _rows(context.valid, step)
-    unseen = {token: row for row, tokens in reversed(rows.items()) for token in tokens if token not in seen}
+    train, valid = (transcripts_of(each, step.symbols, context) for each in (data, context.valid))
+    seen = {token for line in train for token in line.tokens}
+    unseen = {token: line.where for line in reversed(valid) for token in line.tokens if token not in seen}
     if not unseen:
         return CheckResult.passed("Every symbol in validation is in training too.")
-    places = listed([f"{token!r} ({dataset.where(row)})" for token, row in sorted(unseen.items())], 5)
+    places = listed([f"{token!r} ({where})" for token, where in sorted(unseen.items())], 5)
     message = f"These symbols are only in validation, so the model can never get them right: {places}."
     repair = "Add training lines with them, or map them to others."
     return CheckResult.warning(message, {"symbols": sorted(unseen)}, repair)
@@ -110,21 +54,20 @@ MOST_ROWS = 5000
 
 
 def _narrow_samples(step: CTCStep, data: Any, context: PreflightContext) -> CheckResult:
-    dataset, rows = _rows(data, step)
-    needed = {row: frames_needed(rows[row]) for row in list(rows)[:: math.ceil(len(rows) / MOST_ROWS)]}
-    probe, places = context.prober(), {row: place for place, row in enumerate(rows)}
+    ranked, probe = transcripts_of(data, step.symbols, context), context.prober()
     if not isinstance(sample := context.sample(data), LoaderSample):
         raise CannotApply("The data is not a loader with indices.")
-    crowded = sorted(needed, key=lambda row: aspect_of(dataset.paths[row]) / max(1, needed[row]))
+    ranked = ranked[:: math.ceil(len(ranked) / MOST_ROWS)]
+    ranked.sort(key=lambda line: aspect_of(line.table.paths[line.row]) / max(1, frames_needed(line.tokens)))
     ids: list[str] = []
-    for some in BatchSampler(crowded[:256], 8, drop_last=False):
-        loaded = sample.get([places[row] for row in some]).batch  # as the loader would, in a worker if it has any
+    for some in (ranked[start : start + 8] for start in range(0, min(256, len(ranked)), 8)):
+        loaded = sample.get([line.index for line in some]).batch  # as the loader would, in a worker if it has any
         with probe.sandbox(training=False), torch.no_grad():
             frames = step.scores(probe.model, to_device(loaded, probe.state.device))[1]
-        if not (found := [dataset.ids[row] for row, count in zip(some, frames) if count < needed[row]]):
+        if not (found := [line.id for line, count in zip(some, frames) if count < frames_needed(line.tokens)]):
             break
         ids += found
-    lines = f"{len(needed):,} lines"
+    lines = f"{len(ranked):,} lines"
     if not ids:
         return CheckResult.passed(f"The most crowded of {lines} have frames enough for their transcripts.")
     message = f"At least {len(ids)} of {lines} get too few frames for their transcripts, and will be left out"
@@ -137,11 +80,9 @@ def ctc_preflight(
     base: Preflight | None = None,  # the checks to add to; by default `Preflight.default()`
 ) -> Preflight:
     "A preflight that also checks the transcripts' symbols and direction, the blank, and lines that are too narrow."
-    CHECKED.add(step)
     preflight = Preflight.default() if base is None else base
+    preflight = Preflight([*transcript_checks(step), *preflight.checks], preflight.context)
     for name, description, function in [
-        ("ctc_symbols", "Every training transcript is spelt with the table's symbols", _known_symbols),
-        ("ctc_direction", "Right-to-left text is trained in the order of the page", _direction),
         ("ctc_blank", "No transcript has the blank", _blank_in_targets),
         ("ctc_unseen_symbols", "Every symbol in validation is in training", _unseen_symbols),
         ("ctc_narrow_samples", "Each line has frames enough for its transcript", _narrow_samples),

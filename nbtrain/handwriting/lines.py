@@ -82,7 +82,7 @@ def numbered_lines(source: Any, encoding: str = "utf8", keeps_tabs: bool = False
             if re.search("[\ud800-\udfff\0]", line):
                 raise TableError(f"{name}, line {number}: it has bytes that are not {encoding} text. {advice}")
             text = line.lstrip("\ufeff")  # Joined files have several marks.
-            if text := (text if keeps_tabs else text.replace("\t", " ")).strip(" \t"):
+            if text := (text if keeps_tabs else text.replace("\t", " ")).lstrip(" \t").rstrip(" "):
                 yield number, unicodedata.normalize("NFC", text)
     except UnicodeDecodeError as error:  # The caller opened the file as text.
         number += 1 + error.object[: error.start].count(b"\n")

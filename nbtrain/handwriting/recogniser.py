@@ -9,7 +9,6 @@ import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -23,9 +22,10 @@ from .batching import pad_collate
 from .ctc import CTCLoss, greedy_decode, with_lengths
 from .direction import has_right_to_left, in_reading_order, on_the_page
 from .symbols import SymbolsTable, text_of, tokens_of
+from .transcripts import CHECKED, RIGHT_TO_LEFT, RIGHT_TO_LEFT_REPAIR, transcript_checks
 
 # %% auto #0
-__all__ = ['RIGHT_TO_LEFT', 'RIGHT_TO_LEFT_REPAIR', 'CHECKED', 'CRNN', 'CTCStep', 'ShowLines']
+__all__ = ['CRNN', 'CTCStep', 'ShowLines']
 
 # %% ../../nbs/handwriting/recogniser.ipynb #4923699d
 class CRNN(nn.Module):
@@ -62,15 +62,6 @@ class CRNN(nn.Module):
         return scores, (widths + 3) // 4
 
 # %% ../../nbs/handwriting/recogniser.ipynb #73c5438e
-RIGHT_TO_LEFT = "The transcripts have right-to-left text, and CTC aligns them with the image from left to right."
-RIGHT_TO_LEFT_REPAIR = (
-    "Use CTCStep(symbols, right_to_left=True), or False if they are in the order of the page already."
-)
-
-
-CHECKED: WeakSet[nn.Module] = WeakSet()  # the steps that have a `ctc_preflight`, which says that itself
-
-
 def _composed(tokens: Sequence[str]) -> str:
     return unicodedata.normalize("NFC", text_of(tokens))
 
@@ -95,6 +86,10 @@ class CTCStep(nn.Module):
             require("bidi", extra="handwriting")
         if self.loss.reduction != "mean":
             raise ConfigError('A step is averaged over its batches, so its CTCLoss needs reduction="mean".')
+
+    def default_checks(self) -> list[Any]:
+        "What it adds to a trainer's default preflight."
+        return transcript_checks(self)
 
     def scores(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[torch.Tensor, list[int]]:
         "The scores of `model` for `batch`, and each sample's frames."

@@ -34,6 +34,7 @@ from ..metrics import WholeSet
 from .check import CheckType, PreflightContext, preflight_check
 from .machine import free_disk_mb
 from .probe import Probe
+from .readers import is_stream
 from .report import CheckResult, Status
 from .sample import CannotApply
 from .trial import Trial, all_finite
@@ -115,7 +116,8 @@ def last_batch(data: Any, context: PreflightContext) -> CheckResult:
 @preflight_check(check_type=CheckType.CONFIGURATION)
 def validation_step(data: Any, context: PreflightContext) -> CheckResult:
     "A validation step works."
-    probe, valid = context.prober(), context.valid_sample()
+    probe, is_unread = context.prober(), context.valid is not None and is_stream(context.valid)
+    valid = probe.sample if is_unread else context.valid_sample()  # the training batches stand in for a stream's
     _unless_explained(context)
     for number in {0, valid.batches - 1}:
         try:
@@ -128,7 +130,7 @@ def validation_step(data: Any, context: PreflightContext) -> CheckResult:
                 "", repair=f"It runs in eval mode, without gradients, on {outline(part.batch)}."
             )
             error.message = "In validation: " * isinstance(error, NonFiniteError) + error.message
-            is_doubtful = probe.is_prepared or bool(probe.loop.hooks.listeners["on_valid_begin"])
+            is_doubtful = is_unread or probe.is_prepared or bool(probe.loop.hooks.listeners["on_valid_begin"])
             return probe.verdict(finding, error, is_doubtful or isinstance(error, NonFiniteError))
     return CheckResult.passed("A validation step works.")
 

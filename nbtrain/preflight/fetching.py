@@ -124,13 +124,14 @@ class _Errands:
     "To a worker, this is the data set. An index is the name of a `Reader`'s method, and its arguments."
 
     def __init__(self, loader: Any) -> None:
-        self.fetch, self.worker_init_fn = Fetcher(loader), loader.worker_init_fn
+        self.fetch, self.worker_init_fn, self.workers = Fetcher(loader), loader.worker_init_fn, loader.num_workers
 
     @staticmethod
     def start(worker: int) -> None:
         info: Any = td.get_worker_info()
         own = info.dataset
         object.__setattr__(info, "dataset", own.fetch.dataset)  # the user's code expects the user's data set
+        object.__setattr__(info, "num_workers", own.workers)  # and as many workers as the fit will have
         start_worker(own.worker_init_fn, worker)
         own.reader = Reader(own.fetch, False, own.fetch.dataset, own.fetch.collate)
 

@@ -6,25 +6,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.nn.parameter import is_lazy
+from torch import nn
 
 from ..base import rng
 from ..base.compat import CAN_DISPATCH
 from ..base.errors import ConfigError, TrainingError, release, warn
-from ..base.shards import local
-from ..base.undo import Undo, is_summable
-from ..data import make_feed
-from ..data.feed import STAND_IN, Item
-from ..data.identity import digest, fingerprint
+from ..base.undo import is_summable
+from ..data.feed import Item
+from ..data.identity import fingerprint
 from ..engine.loop import Loop
+from .lineage import Lineage
 from .loaders import IndexedSample
-from .overlap import TrainedRows
 from .probe import SECONDS, Probe
 from .ranks import leak_between_ranks, ranks_agree
 from .readers import is_stream
@@ -60,27 +58,10 @@ def _situation(probe: Probe, feeds: list[Any]) -> Any:
     return [_stamp(probe, data) for data in feeds], modules, trainable, probe.is_edited, probe.is_prepared
 
 
-def _weights(model: Any) -> list[int]:
-    "A mark for each of the largest trained weights, which shows whether they have been replaced."
-    trained = [local(each).detach() for each in model.parameters() if each.requires_grad and not is_lazy(each)]
-    return [digest(each) for each in sorted(trained, key=lambda each: -each.numel())[:8]]
-
-
 def _settled(preflight: Preflight, report: Any) -> dict[str, CheckResult]:
     "What need not be asked again for a stream: the user's own checks, which may read it, and the ranks' split."
     own = {each.name for each in preflight.checks if not each.is_builtin} | {"data_split"}
     return {each.name: each for each in report if each.name in own and each.status != "skipped"}
-
-
-def _first_batches(loop: Loop, train: Sequence[Item]) -> list[tuple[Any, StreamSample]]:
-    "Of the training stream, the batches that are about to be trained on. A validation stream is read afresh."
-    found = [(loop.feed.data, [batch for batch, samples in train if samples is not STAND_IN])]
-    if loop.valid and loop.valid.data is not loop.feed.data and is_stream(data := loop.valid.data):
-        feed, undo = make_feed(data), Undo(data, budget=2**24)
-        if feed.kind == "replay" and not feed.is_one_shot and not undo.streams:
-            with suppress(TrainingError), undo.afterwards(), closing(feed), closing(feed.whole()) as batches:
-                found.append((data, [next(batches)[0]]))
-    return [(data, StreamSample(batches)) for data, batches in found if batches and is_stream(data)]
 
 
 class PreflightWarning(UserWarning):
@@ -90,40 +71,30 @@ class PreflightWarning(UserWarning):
 class Gate:
     "The preflight of one trainer. It lives as long as the trainer, so it can remember what earlier fits checked."
 
-    def __init__(self, preflight: Preflight | bool) -> None:
+    def __init__(self, preflight: Preflight | bool, step: Any = None) -> None:
         if not isinstance(preflight, Preflight | bool):
             raise ConfigError(
                 f"preflight= takes True, False or a Preflight, such as Preflight.default(), not {preflight!r}."
             )
         self.is_on = preflight is not False
         self.preflight = preflight if isinstance(preflight, Preflight) else Preflight.default()
+        if preflight is True and isinstance(step, nn.Module) and (own := getattr(type(step), "default_checks", None)):
+            self.preflight = Preflight([*own(step), *self.preflight.checks])  # a `CTCStep` has some
         self._situation: Any = None
         self._known: dict[str, CheckResult] = {}
         self._said: set[tuple[str, str]] = set()
-        self._trained: dict[str, TrainedRows] = {}  # by the id of the fit
-        self._left: list[int] = []  # the `_weights` that the trainer left
-        self.ancestors: Sequence[Any] = ()  # the runs that the next fit goes on from, the latest first
-
-    def note_weights(self, model: Any) -> None:
-        "A fit has ended or paused, or a checkpoint has been restored."
-        self._left = _weights(model) if self._trained else []
-
-    def _earlier(self, loop: Loop, runs: Sequence[Any]) -> list[tuple[str, TrainedRows]]:
-        "The training data of those `runs` that the weights still come from."
-        if self._left and set(self._left).isdisjoint(_weights(loop.state.model)):
-            self._trained.clear()
-        return [(run.name, self._trained[run.id]) for run in runs if run.id in self._trained]
+        self.lineage = Lineage()
 
     def _run(self, loop: Loop, remembers: bool, leak: float = 0.0, first: Sequence[Item] = ()) -> PreflightReport:
         state, context = loop.state, self.preflight.context
         feeds = [feed.data for feed in (loop.feed, loop.valid) if feed is not None]
         probe = Probe(loop, context.params.get("seconds", SECONDS))
-        probe.leak, probe.earlier = leak, self._earlier(loop, self.ancestors)
+        probe.leak, probe.earlier = leak, self.lineage.earlier(state.model)
         given = {"model": state.model, "optimizer": state.optimizer, "probe": probe, "dir": state.dir or context.dir}
         preflight = self.preflight.with_context(None, valid=loop.valid.data if loop.valid else None, **given)
         with rng.preserved(loop.feed.generators), probe.opened():
-            for data, sample in _first_batches(loop, first) if first else ():
-                probe.read.give(data, sample)
+            if first:
+                probe.read.give(feeds[0], StreamSample([batch for batch, _ in first]))
             situation = _situation(probe, feeds) if remembers and not first else None
             known = self._known if situation and situation == self._situation else {}
             for data in () if known else feeds:  # so that workers load both at once
@@ -132,7 +103,7 @@ class Gate:
                         own.start()
             report = preflight.run(feeds[0], _settled(preflight, state.plan.preflight) if first else known)
             if remembers and "split_overlap" in preflight.names:
-                self._note_rows(probe, is_known=bool(known))
+                self.lineage.note_rows(probe, is_known=bool(known))
         if situation:
             stable = {check.name for check in preflight.checks if check.stable} if report.passed else set()
             self._situation, self._known = situation, {each.name: each for each in report if each.name in stable}
@@ -140,12 +111,6 @@ class Gate:
             if result.error is not None:
                 release(result.error)
         return report
-
-    def _note_rows(self, probe: Probe, is_known: bool) -> None:
-        rows = next(reversed(self._trained.values()), None) if is_known else None
-        with suppress(CannotApply):
-            sample = probe.read(probe.loop.feed.data)
-            self._trained[probe.state.plan.id] = rows or TrainedRows.of(sample, sample.inputs)
 
     def _run_once(self, loop: Loop, remembers: bool, is_on: bool = True) -> PreflightReport:
         "Rank 0 runs the checks, as if it were the only process."
@@ -174,7 +139,7 @@ class Gate:
         if not self.is_on and loop.state.world_size == 1:
             return None
         report = self._passed(loop, self._run_once(loop, remembers=True, is_on=self.is_on))
-        if self.is_on and any(feed and is_stream(feed.data) for feed in (loop.feed, loop.valid)):
+        if self.is_on and is_stream(loop.feed.data):
             loop.step.transaction.on_first_batches = partial(self._admit_stream, loop)
         return report if self.is_on else None
 
