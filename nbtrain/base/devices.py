@@ -57,9 +57,11 @@ def stays(model: nn.Module, device: Any) -> bool:
 def read(values: Sequence[Any]) -> list[float]:
     "`values`, which are numbers or scalar tensors, as floats."
     tensors = [value for value in values if isinstance(value, torch.Tensor) and not value.is_cpu]
+    if not tensors:
+        return [float(value.item() if isinstance(value, torch.Tensor) else value) for value in values]
     if len({(each.dtype, each.device) for each in tensors}) > 1:
         tensors = [widest(sent(each, tensors[0].device)) for each in tensors]
-    fetched = iter(torch.stack(tensors).tolist() if tensors else ())
+    fetched = iter(torch.stack(tensors).tolist())
     return [
         float((value.item() if value.is_cpu else next(fetched)) if isinstance(value, torch.Tensor) else value)
         for value in values

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import torch
 
-from ..base.accelerator import sent
+from ..base.accelerator import CPU, sent
 from ..base.compat import check_all
 from ..base.devices import read
 
@@ -61,6 +61,8 @@ class NonFiniteCheck:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         found, kinds = self.zero.clone(), dict[tuple[torch.device, torch.dtype], list[torch.Tensor]]()
+        if found.is_cpu and all([x.dtype is torch.float32 and x.is_cpu and not x.is_sparse for x in tensors]):
+            kinds, tensors = {(CPU, torch.float32): list(tensors)} if tensors else {}, ()  # the usual, without sorting
         for tensor in tensors:
             values = tensor.coalesce().values() if tensor.is_sparse else tensor
             kinds.setdefault((tensor.device, tensor.dtype), []).append(values)
