@@ -22,7 +22,7 @@ def test_only_the_history_grows(has_folder, tmp_path, monkeypatch):
 
     def count(state):
         shown.refresh()
-        if state.epoch in (5, 25):
+        if state.epoch in (5, 65):
             wait_for_saves()
             gc.collect()
             sys._clear_type_cache()  # it keeps names that were looked up, up to a limit
@@ -31,8 +31,8 @@ def test_only_the_history_grows(has_folder, tmp_path, monkeypatch):
     callbacks = [DebugCallback("on_epoch_end", count), DisplayCallback(shown)]
     options = {"metrics": {"acc": accuracy}, "dir": tmp_path if has_folder else None, "progress": False}
     trainer = Trainer(torch.nn.Linear(4, 3), F.cross_entropy, callbacks=callbacks, preflight=False, **options)
-    run = trainer.fit(Batches(*toy_data(), batch_size=2, shuffle=True), [toy_data(seed=1)], epochs=25)
+    run = trainer.fit(Batches(*toy_data(), batch_size=2, shuffle=True), [toy_data(seed=1)], epochs=65)
     steps = len(run.history["step/loss"])
-    assert blocks[1] - blocks[0] < 0.8 * steps / 2  # one object kept at each step would be twice this
+    assert blocks[1] - blocks[0] < 0.4 * steps  # one object kept at each step would be over twice this
     assert sum(sys.getsizeof(each.steps) + sys.getsizeof(each.values) for each in run.history.values()) < 50 * steps
     assert sum(getattr(leaf, "nbytes", 8) for _, leaf in leaves(run.last["history"])) < 25 * steps
